@@ -1,0 +1,1 @@
+"""Build, compile and export a LightningModule, with the results of eager PyTorch."""

@@ -1,0 +1,1 @@
+"""The callbacks: when things happen in a Trainer run."""

@@ -1,0 +1,82 @@
+"""Reading settings as people type them, in Python, in YAML or on the command line."""
+
+import difflib
+import pkgutil
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+_DTYPES = {
+    torch.float16: ("float16", "fp16", "half", "16"),
+    torch.bfloat16: ("bfloat16", "bf16"),
+    torch.float32: ("float32", "fp32", "float", "32"),
+    torch.float64: ("float64", "fp64", "double", "64"),
+}
+
+
+def suggest(value: object, valid: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" for the valid name nearest to `value`, or "" when none is near."""
+    nearest = difflib.get_close_matches(str(value).strip().lower(), list(valid), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def choice(argument: str, value: object, valid: Iterable[str]) -> str:
+    """Return the one of `valid` that `value` spells, in any letter case, or raise `ValueError`."""
+    names = list(valid)
+    if isinstance(value, str):
+        for name in names:
+            if name.lower() == value.strip().lower():
+                return name
+    listed = ", ".join(map(repr, names))
+    raise ValueError(f"`{argument}={value!r}` is not valid.{suggest(value, names)} Choose from {listed}.")
+
+
+def flag(argument: str, value: object) -> bool:
+    """Return `value` if it is a bool. A string is refused, because "false" would count as true."""
+    if not isinstance(value, bool):
+        raise TypeError(f"`{argument}` must be True or False, not {value!r}.")
+    return value
+
+
+def number(argument: str, value: object) -> float:
+    """Return `value` as a float. Strings are accepted, because YAML 1.1 reads `1e-3` as one."""
+    if isinstance(value, int | float | str) and not isinstance(value, bool):
+        try:
+            return float(value)
+        except ValueError:
+            pass
+    raise ValueError(f"`{argument}` must be a number, not {value!r}.")
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """Return a list's items, nothing for None, and anything else (a string, a class) as one item."""
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
+
+
+def float_dtype(argument: str, value: object) -> torch.dtype:
+    """Return the floating-point dtype that `value` names: `float16`, `fp16` and `torch.float16` are one."""
+    by_name = {name: dtype for dtype, names in _DTYPES.items() for name in names}
+    name = str(value).strip().lower().removeprefix("torch.")
+    if name not in by_name:
+        listed = ", ".join(repr(names[0]) for names in _DTYPES.values())
+        raise ValueError(f"`{argument}={value!r}` is not a float dtype.{suggest(name, by_name)} Choose from {listed}.")
+    return by_name[name]
+
+
+def import_object(argument: str, path: str) -> Any:
+    """Import `package.module.name` or `package.module:name`, or raise `ValueError`."""
+    try:
+        return pkgutil.resolve_name(path.strip())
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"`{argument}={path!r}` cannot be imported ({error}). Give a path such as `my_package.my_module.name`."
+        ) from error
+
+
+def qualified_name(obj: Any) -> str:
+    """Return `module.Name` for a class or function, and for anything else that of its class."""
+    named = obj if hasattr(obj, "__qualname__") else type(obj)
+    return f"{named.__module__}.{named.__qualname__}"
