@@ -25,9 +25,8 @@ def _blocks_under(parent: nn.Module) -> list[nn.Module]:
     for child in children:
         inner = _blocks_under(child)
         repeats = counts[_kind(child)] > 1 and _is_composite(child)
-        if repeats and not inner and (in_stack or not _is_small(child, parent)):
-            blocks.append(child)
-        elif repeats and in_stack and not _is_stage(child, inner):
+        whole = (in_stack and not _is_stage(child, inner)) if inner else (in_stack or not _is_small(child, parent))
+        if repeats and whole:
             blocks.append(child)
         else:
             blocks.extend(inner)
