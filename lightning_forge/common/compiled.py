@@ -1,0 +1,149 @@
+"""Recognising and undoing every form that a compiled module takes."""
+
+import contextlib
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+from torch._dynamo.eval_frame import DisableContext, OptimizedModule
+
+_ABSENT: Any = object()
+
+# An entry of a module's `__dict__` or `_modules`, and the value it has in the eager module.
+_Edit = tuple[dict[str, Any], str, Any]
+
+
+class StandIn:
+    """An instance attribute that takes the place of a module's method, and remembers what it covers."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name = module, name
+        self.covered = vars(module).get(name)
+
+    def plain(self) -> Callable[..., Any]:
+        """Return the method as the module would have it without this object."""
+        if self.covered is not None:
+            return self.covered  # type: ignore[no-any-return]
+        return inspect.getattr_static(type(self.module), self.name).__get__(self.module)  # type: ignore[no-any-return]
+
+
+def is_wrapper(module: object) -> bool:
+    """Whether `module` is what `torch.compile` returns for a module. `torch.compiler.disable` uses that class too."""
+    return isinstance(module, OptimizedModule) and not isinstance(module.dynamo_ctx, DisableContext)
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """Return the module inside `torch.compile`'s wrappers."""
+    while is_wrapper(module):
+        module = module.get_submodule("_orig_mod")
+    return module
+
+
+def has_compiled_parts(module: nn.Module) -> bool:
+    """Whether `module` or one of its submodules is compiled."""
+    return is_wrapper(module) or next(_all_edits(module), None) is not None
+
+
+def strip(module: nn.Module) -> nn.Module:
+    """Make `module` and its submodules eager for good, in place, and return the plain module."""
+    module = unwrap(module)
+    _apply(list(_all_edits(module)))
+    return module
+
+
+def strip_methods(module: nn.Module) -> None:
+    """Undo for good what Lightning, `nn.Module.compile` and `torch.compile` did to the methods of `module` alone."""
+    _apply(list(_method_edits(module, stand_ins=False)))
+
+
+def lift_stand_ins(module: nn.Module) -> list[StandIn]:
+    """Take the stand-ins off `module` and its submodules, and return them."""
+    found = [value for child in module.modules() for value in vars(child).values() if isinstance(value, StandIn)]
+    placed = [each for each in found if vars(each.module).get(each.name) is each]
+    _apply([(vars(each.module), each.name, _ABSENT if each.covered is None else each.covered) for each in placed])
+    return placed
+
+
+@contextlib.contextmanager
+def uncompiled(module: nn.Module) -> Iterator[nn.Module]:
+    """Make `module` and its submodules plain eager PyTorch inside the block, and give the plain module.
+
+    Methods that their class decorates with `torch.compile` are eager too. No compiled code is lost.
+    """
+    module = unwrap(module)
+    undo = _apply(list(_all_edits(module)))
+    try:
+        undo += _apply([edit for child in module.modules() for edit in _decorator_edits(child)])
+        yield module
+    finally:
+        _apply(undo[::-1])
+
+
+def _apply(edits: list[_Edit]) -> list[_Edit]:
+    """Make the edits, and return those that undo them."""
+    undo = []
+    for entries, name, value in edits:
+        undo.append((entries, name, entries.get(name, _ABSENT)))
+        if value is _ABSENT:
+            entries.pop(name, None)
+        else:
+            entries[name] = value
+    return undo
+
+
+def _all_edits(module: nn.Module) -> Iterator[_Edit]:
+    for parent in module.modules():
+        if isinstance(parent, OptimizedModule):
+            continue
+        yield from _method_edits(parent, stand_ins=True)
+        for name, child in parent._modules.items():
+            if child is not None and is_wrapper(child):
+                yield parent._modules, name, unwrap(child)
+
+
+def _method_edits(module: nn.Module, *, stand_ins: bool) -> Iterator[_Edit]:
+    attributes = vars(module)
+    for name, value in attributes.items():
+        if name == "_compiled_call_impl" and value is not None:  # nn.Module.compile()
+            yield attributes, name, _ABSENT
+        elif name == "_compiler_ctx" and value is not None:  # Lightning's from_compiled()
+            yield attributes, name, None
+        elif (plain := _peel(value, stand_ins=stand_ins)) is not value:
+            from_class = plain is None or (
+                isinstance(plain, types.MethodType)
+                and plain.__self__ is module
+                and plain.__func__ is getattr(type(module), name, None)
+            )
+            yield attributes, name, _ABSENT if from_class else plain
+
+
+def _decorator_edits(module: nn.Module) -> Iterator[_Edit]:
+    members = {name: value for cls in type(module).__mro__[::-1] for name, value in vars(cls).items()}
+    for name, value in members.items():
+        if _is_compiled_function(value) and name not in vars(module):
+            yield vars(module), name, types.MethodType(_peel(value, stand_ins=False), module)
+
+
+def _peel(value: Any, *, stand_ins: bool) -> Any:
+    """Return the function under any layers of compilation, or None where that is the class's own method."""
+    while True:
+        if stand_ins and isinstance(value, StandIn):
+            value = value.covered
+        elif _is_compiled_function(value):
+            value = value._torchdynamo_orig_callable
+            # Dynamo puts a frame of its own around what it would otherwise skip.
+            if isinstance(value, types.FunctionType) and value.__code__.co_qualname.startswith("wrap_inline."):
+                value = inspect.getclosurevars(value).nonlocals["fn"]
+        else:
+            return value
+
+
+def _is_compiled_function(value: object) -> bool:
+    # The code is tested, because `functools.wraps` copies Dynamo's marks onto other people's wrappers.
+    return (
+        isinstance(value, types.FunctionType)
+        and value.__code__.co_name == "compile_wrapper"
+        and hasattr(value, "_torchdynamo_orig_callable")
+    )
