@@ -78,12 +78,12 @@ def names(text: str, module: str, name: str) -> bool:
     return text == name or (package != text and f"{module}.".startswith(f"{package}."))
 
 
-def key_for(module: nn.Module, table: Mapping[Any, Factory]) -> Layer | None:
+def key_for(module: nn.Module, table: Mapping[Layer, Factory]) -> Layer | None:
     """Return the last key of `table` that names the module's class, or a base class whose `forward` it inherits."""
     for cls in type(module).__mro__:
         for layer in reversed(list(table)):
             if names_class(layer, cls) and not isinstance(table[layer], nn.Module):
-                return layer  # type: ignore[no-any-return]
+                return layer
         if "forward" in vars(cls):
             break
     return None
