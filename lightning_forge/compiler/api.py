@@ -1,0 +1,140 @@
+"""Compiling and uncompiling a module without a Trainer."""
+
+import dataclasses
+import inspect
+import warnings
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from lightning_forge.common.compiled import has_compiled_parts, is_wrapper, strip, uncompiled
+from lightning_forge.compiler import internals
+from lightning_forge.compiler.regions import NoMatchError, Target, plan
+from lightning_forge.compiler.report import CompileReport
+from lightning_forge.compiler.session import Session, session_of
+from lightning_forge.compiler.settings import CompileSettings
+from lightning_forge.compiler.toolchain import check_toolchain
+from lightning_forge.errors import CompileError, ForgeWarning
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def compile_model(module: M, **settings: Any) -> M:
+    """Compile `module` in place, and return it. Nothing is built until it is called.
+
+    The module keeps its class, hooks and `state_dict` keys, and can be pickled and copied. An earlier compilation is
+    replaced, whoever made it.
+
+    Args:
+        module: Any module. Of a LightningModule, the steps are compiled as well as `forward`.
+        **settings: The arguments of `Compile`.
+    """
+    _require_module("compile_model", module)
+    chosen = CompileSettings.from_arguments(settings)
+    if not chosen.enabled:
+        return module
+    # All that can fail comes first, so that a refusal leaves the module as it was.
+    try:
+        check_toolchain(chosen, next((each.device for each in module.parameters()), torch.get_default_device()))
+    except CompileError as error:
+        refuse_or_warn(chosen, error)
+        return module
+    with uncompiled(module) as plain:
+        targets = plan_or_refuse(plain, chosen)
+    session = Session(chosen)
+    session.open_cache_without_trainer()
+    _end_session(plain)
+    strip(plain)
+    session.install(targets)
+    return plain  # type: ignore[return-value]
+
+
+def from_compiled(optimized: Any) -> Any:
+    """Return the module inside `torch.compile`'s wrapper, compiled in place with the wrapper's settings."""
+    if not is_wrapper(optimized):
+        raise WrongModuleError(
+            f"`from_compiled` takes what `torch.compile(module)` returns, not {_describe(optimized)}. "
+            "To compile a plain module, use `compile_model`."
+        )
+    return compile_model(optimized, **internals.context_arguments(optimized.dynamo_ctx))
+
+
+def to_uncompiled(module: M) -> M:
+    """Return the plain module, eager again in place, however it or its submodules were compiled.
+
+    A module that is not compiled is returned as it is.
+    """
+    _require_module("to_uncompiled", module)
+    _end_session(module)
+    return strip(module)  # type: ignore[return-value]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Return whether `module` or one of its submodules is compiled, by this package, by torch or by Lightning."""
+    _require_module("is_compiled", module)
+    return has_compiled_parts(module)
+
+
+def compile_settings(module: nn.Module) -> CompileSettings | None:
+    """Return the settings that `module` is compiled with, or None if it is not compiled."""
+    _require_module("compile_settings", module)
+    context = module.dynamo_ctx if is_wrapper(module) else (vars(module).get("_compiler_ctx") or {}).get("dynamo_ctx")
+    if context is not None:
+        return CompileSettings(**internals.context_arguments(context))
+    session = session_of(module)
+    return None if session is None else session.settings
+
+
+def compile_report(module: nn.Module) -> CompileReport | None:
+    """Return what has come of `compile_model(module)` so far, or None if this package has not compiled it."""
+    _require_module("compile_report", module)
+    session = session_of(module)
+    return None if session is None else session.report()
+
+
+def adopt_settings(settings: CompileSettings, module: nn.Module) -> CompileSettings:
+    """Fill in the settings that are at their defaults from those that `module` is already compiled with."""
+    found, given = compile_settings(module), settings.changed()
+    if found is None:
+        return settings
+    if "backend" in given and settings.backend != found.backend:
+        given = {"mode": None, "options": None} | given  # those belong to the other backend
+    return dataclasses.replace(found, **given)
+
+
+def plan_or_refuse(module: nn.Module, settings: CompileSettings) -> list[Target]:
+    """Return what to compile, or raise if the `regions` that the user asked for hold nothing."""
+    targets = plan(module, settings)
+    if not targets and settings.regions == "blocks":
+        children = ", ".join(name for name, _ in module.named_children()) or "none"
+        raise NoMatchError(
+            f'`regions="blocks"` found no repeated blocks to compile in {type(module).__name__}. Use '
+            f'`regions="steps"`, or list submodules. Its children are: {children}.'
+        )
+    return targets
+
+
+def refuse_or_warn(settings: CompileSettings, error: Exception) -> None:
+    """Raise `error`, or under `on_unsupported="warn"` issue it as a warning."""
+    if settings.on_unsupported == "error":
+        raise error
+    warnings.warn(f"The model runs eagerly, because it cannot be compiled here. {error}", ForgeWarning, stacklevel=3)
+
+
+class WrongModuleError(TypeError, ValueError):
+    """An argument is not the kind of module needed. Lightning's functions of the same names raise either type."""
+
+
+def _end_session(module: nn.Module) -> None:
+    if (session := session_of(module)) is not None:
+        session.save_cache()
+
+
+def _require_module(function: str, value: object) -> None:
+    if not isinstance(value, nn.Module):
+        raise WrongModuleError(f"`{function}` takes a `torch.nn.Module`, not {_describe(value)}.")
+
+
+def _describe(value: object) -> str:
+    return f"the class {value.__name__}" if inspect.isclass(value) else f"an object of type {type(value).__name__}"

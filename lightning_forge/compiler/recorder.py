@@ -1,0 +1,149 @@
+"""Turning Dynamo's records into a report that speaks of the user's code."""
+
+import contextlib
+import dataclasses
+import re
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from lightning_forge.compiler import internals
+from lightning_forge.compiler.report import CompileEvent, CompileReport
+
+ENTRY_PREFIX = "forge_region_"
+_LIBRARIES = {"torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_utilities"}
+_PACKAGE = Path(__file__).parent.parent
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A compiled method: its name in the model, where it is defined, and its positional parameters."""
+
+    name: str
+    file: str
+    line: int
+    parameters: tuple[str, ...]
+
+    def event(self, reason: str, stack: Sequence[traceback.FrameSummary] = ()) -> CompileEvent:
+        """Place `reason` at the innermost line of `stack` that is the user's, or else at the method."""
+        places = [(frame.filename, frame.lineno or 0) for frame in stack if not _is_library(frame.filename)]
+        file, line = places[-1] if places else (self.file, self.line)
+        return CompileEvent(self.name, file, line, reason)
+
+
+@dataclasses.dataclass
+class Call:
+    """What Dynamo did during one call of a compiled method."""
+
+    site: Site
+    recompiles: list[CompileEvent] = dataclasses.field(default_factory=list)
+    skipped: CompileEvent | None = None
+    limit: CompileEvent | None = None
+
+
+class Recorder:
+    """Adds up the calls of one model's compiled methods. Compilations of other code are left out."""
+
+    def __init__(self, backend: str) -> None:
+        self.report = CompileReport(backend)
+        self._activity = internals.Activity()
+        self._calls: list[Call] = []
+        self._compile_ids: set[str] = set()
+
+    @contextlib.contextmanager
+    def watch(self, site: Site) -> Iterator[Call]:
+        """Attribute to `site` what is compiled inside the block."""
+        self.catch_up()
+        self._calls.append(call := Call(site))
+        try:
+            yield call
+        finally:
+            self.catch_up()
+            self._calls.remove(call)
+
+    def note(self, field: str, item: object) -> None:
+        """Add `item` to a list in the report, once."""
+        if item not in (items := getattr(self.report, field)):
+            self._set(**{field: (*items, item)})
+
+    def catch_up(self) -> None:
+        """Read Dynamo's new records. Between calls, only the backward passes of our graphs count."""
+        if not self._activity.is_new():
+            return
+        attempts, breaks, counts = self._activity.read()
+        if self._calls:
+            call = self._calls[-1]
+            self._add(**dict(zip(("graphs", "cache_hits", "cache_misses"), counts, strict=True)))
+            for reason, stack in breaks:
+                self._graph_break(call, reason, stack)
+            for attempt in attempts:
+                self._attempt(call, attempt)
+        self._add(compile_seconds=sum(each.seconds for each in attempts if each.compile_id in self._compile_ids))
+
+    def _graph_break(self, call: Call, reason: str, stack: list[traceback.FrameSummary]) -> None:
+        event = call.site.event(summary(reason), stack)
+        # Dynamo meets one break again in every function on the way down to it.
+        if not any((known.file, known.line) == (event.file, event.line) for known in self.report.graph_breaks):
+            self.note("graph_breaks", event)
+        # It cannot resume inside torch.nn's own containers, whose other layers then run eagerly.
+        if any(re.search(r"torch.nn.modules.(container|transformer)\.py$", frame.filename) for frame in stack):
+            call.skipped = event
+
+    def _attempt(self, call: Call, attempt: internals.Attempt) -> None:
+        self._compile_ids.add(attempt.compile_id)
+        frame = [] if attempt.function.startswith(ENTRY_PREFIX) else [_frame(attempt.file, attempt.line)]
+        if attempt.recompile_reason:
+            places = re.findall(r'File "(.+?)", line (\d+)', attempt.recompile_reason)
+            stack = frame + [_frame(file, int(line)) for file, line in places]
+            event = call.site.event(_readable(attempt.recompile_reason, call.site), stack)
+            if not attempt.function:  # Dynamo stopped before it had begun
+                call.limit = event
+                self._set(recompile_limit_hit=True)
+                return
+            if not attempt.failure:
+                call.recompiles.append(event)
+                self._set(recompiles=(*self.report.recompiles, event))
+        if attempt.failure and "loop" in summary(attempt.failure):
+            stack = frame + ([_frame(*attempt.failed_at)] if attempt.failed_at else [])
+            self._graph_break(call, attempt.failure, stack)
+            call.skipped = call.site.event(summary(attempt.failure), stack)
+
+    def _add(self, **amounts: float) -> None:
+        self._set(**{name: getattr(self.report, name) + amount for name, amount in amounts.items()})
+
+    def _set(self, **values: object) -> None:
+        self.report = dataclasses.replace(self.report, **values)  # type: ignore[arg-type]
+
+
+def summary(message: str) -> str:
+    """Cut one of Dynamo's messages down to its title and explanation."""
+    title = message.strip().partition("\n")[0]
+    explanation = re.search(r"Explanation: (.*)", message)
+    return _shorten(f"{title}: {explanation[1]}" if explanation else title)
+
+
+def _readable(reason: str, site: Site) -> str:
+    """Rewrite a failed guard with the names that the user gave."""
+
+    def parameter(match: re.Match[str]) -> str:
+        return site.parameters[int(match[1])] if int(match[1]) < len(site.parameters) else match[0]
+
+    text = re.sub(r"^\S+/\S+: ", "", reason.strip().partition("\n")[0]).partition("  #")[0]
+    text = re.sub(r"(?<![\w.])args\[(\d+)\]", parameter, text)
+    text = re.sub(r"(?<![\w.])kwargs\['(\w+)'\]", r"\1", text)
+    text = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", text)
+    return _shorten(re.sub(r"(?<![\w.])module(?=\.)", "self", text))
+
+
+def _shorten(text: str, limit: int = 200) -> str:
+    return text.strip() if len(text) <= limit else f"{text[:limit]}..."
+
+
+def _frame(file: str, line: int) -> traceback.FrameSummary:
+    return traceback.FrameSummary(file, line, "", lookup_line=False)
+
+
+def _is_library(file: str) -> bool:
+    parts = Path(file).parts
+    installed = (parts[index + 1] for index, part in enumerate(parts[:-1]) if part.endswith("-packages"))
+    return Path(file).is_relative_to(_PACKAGE) or not _LIBRARIES.isdisjoint(installed)

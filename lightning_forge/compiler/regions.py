@@ -1,0 +1,113 @@
+"""Choosing which methods of which submodules to compile."""
+
+import dataclasses
+import inspect
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import nn
+
+from lightning_forge.common.arguments import suggest
+from lightning_forge.common.blocks import repeated_blocks
+from lightning_forge.common.compiled import is_wrapper
+from lightning_forge.common.selection import Pattern, outermost, select
+from lightning_forge.compiler import internals
+from lightning_forge.compiler.kinds import STEPS, is_lightning_module, is_metric, is_wrapper_with_hooks
+from lightning_forge.compiler.settings import REGIONS, CompileSettings
+from lightning_forge.compiler.usage import own_function, usage_of
+from lightning_forge.errors import CompileError
+
+
+class NoMatchError(CompileError, ValueError):
+    """A setting selects nothing in this model."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A method to compile. `path` is its module's name in the model, and is empty for the model itself."""
+
+    module: nn.Module
+    path: str
+    method: str = "forward"
+
+
+def plan(model: nn.Module, settings: CompileSettings) -> list[Target]:
+    """Return what `settings` ask to compile in `model`. Raises `NoMatchError` for a pattern that matches nothing."""
+    excluded = _select(model, settings.exclude, "exclude").values()
+    eager = {id(inner) for module in excluded for inner in module.modules()}
+    if settings.regions in ("auto", "steps"):
+        methods = _own_methods(model)
+        if eager or not methods:
+            used = {name for method in methods for name in usage_of(getattr(model, method), model).read}
+            return networks(model, "", used, eager)
+        return [Target(model, "", method) for method in methods]
+    if isinstance(settings.regions, str):
+        chosen = repeated_blocks(model)
+    else:
+        chosen = outermost(_select(model, settings.regions, "regions"))
+    return [target for path, module in chosen.items() for target in _whole_or_parts(module, path, (), eager)]
+
+
+def networks(module: nn.Module, path: str, used: Collection[str], eager: Collection[int] = ()) -> list[Target]:
+    """Return the outermost submodules worth compiling on their own, for a method that itself runs eagerly.
+
+    `used` holds the attribute names that the method reads. `eager` holds the ids of modules to keep out of graphs.
+    """
+    return [
+        target
+        for name, child in module.named_children()
+        if not is_metric(child) and next(child.parameters(), None) is not None
+        for target in _whole_or_parts(child, f"{path}.{name}".lstrip("."), used, eager)
+    ]
+
+
+def likeness(module: nn.Module) -> tuple[object, ...]:
+    """Return a key that is equal for modules that can share graphs without their sizes becoming dynamic."""
+    shapes = tuple(None if nn.parameter.is_lazy(each) else tuple(each.shape) for each in module.parameters())
+    return tuple(type(inner).__qualname__ for inner in module.modules()), shapes
+
+
+def _whole_or_parts(module: nn.Module, path: str, used: Collection[str], eager: Collection[int]) -> Iterator[Target]:
+    if id(module) in eager or _is_off_limits(module):
+        return
+    if is_wrapper_with_hooks(module):
+        for inner in module.children():
+            yield from _whole_or_parts(inner, path, used, eager)
+        return
+    whole = _can_compile(module, "forward") and not any(id(inner) in eager for inner in module.modules())
+    if whole:
+        yield Target(module, path)
+    # `self.vae.encode(x)` and `self.vae.encoder(x)` go past `self.vae.forward`.
+    if not whole or any(name in module._modules or callable(own_function(type(module), name)) for name in used):
+        yield from networks(module, path, used, eager)
+
+
+def _own_methods(model: nn.Module) -> list[str]:
+    if not is_lightning_module(model):
+        return ["forward"] if _can_compile(model, "forward") and not _is_off_limits(model) else []
+    written = (name for name in (*STEPS, "forward") if name in vars(model) or own_function(type(model), name))
+    return [name for name in written if _can_compile(model, name)]
+
+
+def _can_compile(module: nn.Module, method: str) -> bool:
+    function = inspect.getattr_static(module, method)
+    unbound = isinstance(function, staticmethod | classmethod)
+    return function is not nn.Module.forward and not unbound and not internals.is_disabled(function)
+
+
+def _is_off_limits(module: nn.Module) -> bool:
+    """Whether the user has compiled, scripted or disabled `module` already."""
+    return (
+        is_wrapper(module)
+        or vars(module).get("_compiled_call_impl") is not None
+        or isinstance(module, torch.jit.ScriptModule)
+        or any(internals.is_disabled(getattr(module, name)) for name in ("forward", "__call__"))
+    )
+
+
+def _select(model: nn.Module, patterns: tuple[Pattern, ...], argument: str) -> dict[str, nn.Module]:
+    try:
+        return select(model, patterns, argument)
+    except ValueError as error:
+        hint = suggest(patterns[0], REGIONS) if argument == "regions" and len(patterns) == 1 else ""
+        raise NoMatchError(f"{error}{hint}") from None

@@ -1,0 +1,92 @@
+"""What came of compiling a model."""
+
+import dataclasses
+import re
+from collections import Counter
+
+_SHOWN = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class CompileEvent:
+    """A graph break, a recompile or a fallback, at a line of the user's code."""
+
+    region: str
+    file: str
+    line: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.region}: {self.reason}"
+
+
+@dataclasses.dataclass(frozen=True)
+class CompileReport:
+    """What was compiled, what that cost, and what stood in the way.
+
+    Attributes:
+        backend: The backend's name.
+        compiled: The methods and submodules that ran through the compiler.
+        graphs: How many graphs were compiled.
+        compile_seconds: Time spent compiling, backward passes included.
+        graph_breaks: Each place where a graph had to end.
+        recompiles: Each time that a function was compiled again, with the assumption that no longer held.
+        fallbacks: Each region that ran eagerly, wholly or around its compiled networks, and why.
+        recompile_limit_hit: Whether a function was recompiled so often that Dynamo gave up on it.
+        cache_hits: Graphs that Inductor found in its cache.
+        cache_misses: Graphs that Inductor had to build.
+        checked: The regions that `check=True` compared with eager.
+    """
+
+    backend: str
+    compiled: tuple[str, ...] = ()
+    graphs: int = 0
+    compile_seconds: float = 0.0
+    graph_breaks: tuple[CompileEvent, ...] = ()
+    recompiles: tuple[CompileEvent, ...] = ()
+    fallbacks: tuple[CompileEvent, ...] = ()
+    recompile_limit_hit: bool = False
+    cache_hits: int = 0
+    cache_misses: int = 0
+    checked: tuple[str, ...] = ()
+
+    def scalars(self) -> dict[str, float]:
+        """Return the figures that go to the Trainer's logger."""
+        return {
+            "compile/seconds": self.compile_seconds,
+            "compile/graphs": self.graphs,
+            "compile/graph_breaks": len(self.graph_breaks),
+            "compile/recompiles": len(self.recompiles),
+            "compile/cache_hits": self.cache_hits,
+            "compile/cache_misses": self.cache_misses,
+        }
+
+    def __str__(self) -> str:
+        figures = [
+            f"{_count(self.graphs, 'graph')} in {self.compile_seconds:.1f} s",
+            _count(len(self.graph_breaks), "graph break"),
+            _count(len(self.recompiles), "recompile"),
+        ]
+        if self.cache_hits or self.cache_misses:
+            figures.append(f"{self.cache_hits} of {self.cache_hits + self.cache_misses} cache hits")
+        lines = [f"Compile ({self.backend}): {_fold(self.compiled) or 'nothing'}", f"  {', '.join(figures)}"]
+        if self.checked:
+            lines.append(f"  matches eager: {_fold(self.checked)}")
+        for label, field in ("graph break", "graph_breaks"), ("recompile", "recompiles"), ("eager", "fallbacks"):
+            events = getattr(self, field)
+            lines += [f"  {label} at {event}" for event in events[:_SHOWN]]
+            if len(events) > _SHOWN:
+                lines.append(f"  and {len(events) - _SHOWN} more in `report.{field}`")
+        return "\n".join(lines)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _fold(names: tuple[str, ...]) -> str:
+    """List names, with `blocks.0` to `blocks.11` as `blocks.* (12)`."""
+    patterns = {name: re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in names}
+    counts = Counter(patterns.values())
+    shown = (f"{pattern} ({counts[pattern]})" if counts[pattern] > 1 else name for name, pattern in patterns.items())
+    return ", ".join(dict.fromkeys(shown))

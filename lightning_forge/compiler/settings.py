@@ -1,0 +1,193 @@
+"""The settings of a compilation, checked when they are made."""
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+
+from lightning_forge.common import files
+from lightning_forge.common.arguments import choice, flag, import_object, suggest
+from lightning_forge.common.selection import Pattern, as_patterns
+from lightning_forge.compiler import internals
+
+REGIONS = ("auto", "steps", "blocks")
+_TORCH_ARGUMENTS = ("backend", "mode", "fullgraph", "dynamic", "options")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CompileSettings:
+    """The arguments of `Compile`, with import paths resolved and lists made tuples."""
+
+    enabled: bool = True
+    backend: str | Callable[..., Any] = "inductor"
+    mode: str | None = None
+    fullgraph: bool = False
+    dynamic: bool | None = None
+    options: dict[str, Any] | None = None
+    regions: str | tuple[Pattern, ...] = "auto"
+    exclude: tuple[Pattern, ...] = ()
+    compiler: Callable[..., Any] | None = None
+    cache_dir: str | None = None
+    check: bool = False
+    on_unsupported: str = "error"
+
+    def __post_init__(self) -> None:
+        for name in ("enabled", "fullgraph", "check"):
+            flag(name, getattr(self, name))
+        if self.dynamic is not None:
+            flag("dynamic", self.dynamic)
+        backend = _backend(self.backend)
+        vars(self).update(
+            backend=backend,
+            mode=_mode(self.mode, backend),
+            options=_options(self.options, backend),
+            regions=_regions(self.regions),
+            exclude=as_patterns("exclude", self.exclude),
+            compiler=_compiler(self.compiler),
+            cache_dir=None if self.cache_dir is None else files.as_path("cache_dir", self.cache_dir),
+            on_unsupported=choice("on_unsupported", self.on_unsupported, ("error", "warn")),
+        )
+        if self.mode is not None and self.options is not None and backend != "inductor":
+            raise ValueError("Only the Inductor backend takes `mode` and `options` together. Give one of them.")
+        if self.compiler is not None:
+            _check_signature(self.compiler, self.torch_arguments())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # a copy of the model uses the same backend object
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """Make settings from keyword arguments, naming the nearest setting for one that does not exist."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in arguments:
+            if name not in names:
+                raise TypeError(f"`{name}` is not a setting.{suggest(name, names)} Choose from {', '.join(names)}.")
+        return cls(**arguments)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any] | files.PathLike) -> Self:
+        """Read `{"compile": {"enabled", "backend", "kwargs"}}` from a dict or a JSON file.
+
+        `enabled` is false unless given. Other sections of the config are ignored.
+        """
+        section = _mapping("The `compile` section", _read(config).get("compile", {}))
+        for key in section:
+            choice("compile", key, ("enabled", "backend", "kwargs"))
+        arguments = _mapping("`compile.kwargs`", section.pop("kwargs", None) or {})
+        for key in ("backend", "enabled"):
+            if key in arguments:
+                raise ValueError(f"`{key}` cannot be set inside `compile.kwargs`. Set `compile.{key}` instead.")
+        if flag("disable", arguments.pop("disable", False)):
+            section["enabled"] = False
+        return cls.from_arguments({"enabled": False} | section | arguments)
+
+    def changed(self) -> dict[str, Any]:
+        """Return the settings that differ from their defaults."""
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {field.name: value for field, value in values if value != field.default}
+
+    def torch_arguments(self) -> dict[str, Any]:
+        """Return the arguments for `torch.compile`. Defaults are left out, so a `compiler` keeps its own."""
+        arguments = {name: value for name, value in self.changed().items() if name in _TORCH_ARGUMENTS}
+        if self.options is not None:  # torch.compile refuses both at once, and edits the dict
+            arguments["options"] = internals.inductor_modes().get(arguments.pop("mode", ""), {}) | self.options
+        return arguments
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        """Whether the compiled code may return memory that its next run overwrites."""
+        options = internals.inductor_modes().get(self.mode or "", {}) | (self.options or {})
+        return self.backend == "cudagraphs" or bool(options.get("triton.cudagraphs"))
+
+
+def _backend(value: object) -> Any:
+    if callable(value):
+        return value
+    if not isinstance(value, str):
+        raise TypeError(f"`backend` must be a name, an import path or a function, not {value!r}.")
+    if value == "inductor":
+        return value  # listing the others imports them all
+    names = torch.compiler.list_backends(exclude_tags=())
+    if value not in names and ("." in value or ":" in value):
+        return _function("backend", value)
+    return value if value in names else choice("backend", value, _common_backends())
+
+
+def _common_backends() -> list[str]:
+    return sorted({"eager", "aot_eager", *torch.compiler.list_backends()})
+
+
+def _mode(value: object, backend: object) -> str | None:
+    if value is None or (callable(backend) and isinstance(value, str)):
+        return value  # a custom backend may have modes of its own
+    return choice("mode", value, internals.inductor_modes())
+
+
+def _options(value: object, backend: object) -> dict[str, Any] | None:
+    if value is None:
+        return None
+    options = _mapping("`options`", value)
+    if backend == "inductor":
+        options = _flatten(options)
+        internals.check_inductor_options(options)
+    return options or None
+
+
+def _flatten(options: dict[str, Any]) -> dict[str, Any]:
+    """Undo the nesting that a command line makes of a dotted name such as `triton.cudagraphs`."""
+    flat: dict[str, Any] = {}
+    for name, value in options.items():
+        if isinstance(value, Mapping) and name not in internals.inductor_options():
+            flat |= _flatten({f"{name}.{key}": inner for key, inner in value.items()})
+        else:
+            flat[name.replace("-", "_")] = value
+    return flat
+
+
+def _regions(value: object) -> str | tuple[Pattern, ...]:
+    if isinstance(value, str) and value.strip().lower() in REGIONS:
+        return value.strip().lower()
+    if not (patterns := as_patterns("regions", value)):
+        raise ValueError(f"`regions` is empty. Give one of {REGIONS}, or submodule names, globs or classes.")
+    return patterns
+
+
+def _compiler(value: object) -> Any:
+    return None if value is None else _function("compiler", value)
+
+
+def _function(argument: str, value: object) -> Any:
+    function = import_object(argument, value) if isinstance(value, str) else value
+    if not callable(function):
+        raise TypeError(f"`{argument}` must be a function or the import path of one, not {value!r}.")
+    return function
+
+
+def _check_signature(compiler: Callable[..., Any], arguments: dict[str, Any]) -> None:
+    try:
+        inspect.signature(compiler).bind(None, **arguments)
+    except TypeError as error:
+        call = ", ".join(["function", *(f"{name}=..." for name in arguments)])
+        raise TypeError(f"`compiler` is called as `compiler({call})`, which it does not accept: {error}.") from None
+    except ValueError:
+        pass  # a builtin has no signature to check
+
+
+def _mapping(what: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise TypeError(f"{what} must be a dict with names as keys, not {value!r}.")
+    return dict(value)
+
+
+def _read(config: object) -> dict[str, Any]:
+    if isinstance(config, Mapping):
+        return dict(config)
+    path = files.as_path("config", config)
+    filesystem, inner = files.resolve(path)
+    try:
+        return _mapping(path, json.loads(filesystem.cat_file(inner)))
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}.") from error
