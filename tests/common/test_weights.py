@@ -93,9 +93,13 @@ def test_a_torch_file_is_read_lazily_with_ties_and_extra_state(monkeypatch):
         torch.testing.assert_close(source.extra, {"_extra_state": {"scale": torch.ones(2), "n": 4}})
 
 
+def touch(name):
+    Path(name).touch()
+
+
 class Touch:
     def __reduce__(self):
-        return Path.touch, (Path("touched"),)
+        return touch, ("touched",)
 
 
 def test_code_in_a_checkpoint_is_never_run():
