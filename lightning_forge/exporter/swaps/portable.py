@@ -74,7 +74,7 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float = 0.0, axes: int = 1) -> Tensor:
-    """RMS norm over the last `axes`, scaled by `offset + weight`, in ops that all formats have. The result is widened."""
+    """Normalize over the last `axes` in basic ops, and scale by `offset + weight`. The result is widened."""
     x = widen(x)
     x = x * torch.rsqrt((x * x).mean(list(range(-axes, 0)), keepdim=True) + eps)
     if weight is None:
