@@ -11,7 +11,7 @@ from torch import nn
 from typing_extensions import override
 
 from lightning_forge.callbacks.base import ForgeCallback
-from lightning_forge.common.compiled import StandIn, lift_stand_ins, strip_methods
+from lightning_forge.common.compiled import StandIn, lift, put_back, stand_ins_of, strip_methods
 from lightning_forge.compiler import CompileReport, CompileSettings
 from lightning_forge.compiler.api import adopt_settings, plan_or_refuse, refuse_or_warn
 from lightning_forge.compiler.regions import plan
@@ -128,7 +128,7 @@ class Compile(ForgeCallback):
         """Compile the model, which the strategy has wrapped by now."""
         if not self._ready or self._session is None or self._lifted is not None:
             return
-        self._lifted = lift_stand_ins(pl_module)
+        self._lifted = lift(stand_ins_of(pl_module))
         settings = self._session.settings
         # Blocks that a strategy asks for may be missing. That ends in a warning, not in an error.
         chosen_by_user = self.settings.regions == settings.regions and not support_for(trainer.strategy).is_sharded
@@ -142,9 +142,8 @@ class Compile(ForgeCallback):
         if self._session is None or self._lifted is None:
             return None
         self._session.closed = True
-        lift_stand_ins(pl_module)
-        for stand_in in self._lifted:
-            vars(stand_in.module)[stand_in.name] = stand_in
+        lift(stand_ins_of(pl_module))
+        put_back(self._lifted)
         self._lifted = None
         self.report = self._session.report()
         return self.report

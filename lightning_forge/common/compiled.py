@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -46,6 +46,11 @@ def has_compiled_parts(module: nn.Module) -> bool:
     return is_wrapper(module) or next(_all_edits(module), None) is not None
 
 
+def runs_compiled_code(module: nn.Module) -> bool:
+    """Whether `module` has compiled parts, or methods that their class decorates with `torch.compile`."""
+    return has_compiled_parts(module) or any(any(_decorator_edits(child)) for child in module.modules())
+
+
 def strip(module: nn.Module) -> nn.Module:
     """Make `module` and its submodules eager for good, in place, and return the plain module."""
     module = unwrap(module)
@@ -58,12 +63,21 @@ def strip_methods(module: nn.Module) -> None:
     _apply(list(_method_edits(module, stand_ins=False)))
 
 
-def lift_stand_ins(module: nn.Module) -> list[StandIn]:
-    """Take the stand-ins off `module` and its submodules, and return them."""
-    found = [value for child in module.modules() for value in vars(child).values() if isinstance(value, StandIn)]
-    placed = [each for each in found if vars(each.module).get(each.name) is each]
+def lift(stand_ins: Iterable[object]) -> list[StandIn]:
+    """Take those of `stand_ins` that are in place off their modules, and return them."""
+    placed = [each for each in stand_ins if isinstance(each, StandIn) and vars(each.module).get(each.name) is each]
     _apply([(vars(each.module), each.name, _ABSENT if each.covered is None else each.covered) for each in placed])
     return placed
+
+
+def put_back(stand_ins: Iterable[StandIn]) -> None:
+    """Undo `lift`."""
+    _apply([(vars(each.module), each.name, each) for each in stand_ins])
+
+
+def stand_ins_of(module: nn.Module) -> list[StandIn]:
+    """Return the stand-ins on `module` and its submodules."""
+    return [value for child in module.modules() for value in vars(child).values() if isinstance(value, StandIn)]
 
 
 @contextlib.contextmanager

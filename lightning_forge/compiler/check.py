@@ -52,9 +52,7 @@ class Check:
             if noise:
                 _perturb([*self.module.parameters(), *_float_tensors(leaves)], noise)
             # The method may change its input in place, which a leaf does not allow.
-            args, kwargs = tree_map_only(
-                torch.Tensor, lambda each: each.clone() if each.requires_grad else each, leaves
-            )
+            args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.clone, leaves)
             before = random_state(self.module)
             outputs = self._outputs(run(args, kwargs))
             drew = any(not torch.equal(before[key], state) for key, state in random_state(self.module).items())

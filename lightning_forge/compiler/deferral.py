@@ -191,7 +191,7 @@ class Deferral:
             for name in _METRIC_METHODS:
                 method, returns = getattr(metric, name), name in ("forward", "compute")
                 stub = _Later(queue, method, returns=returns) if metrics == "later" else _Stub(queue, method)
-                yield metric, name, stub
+                yield metric, name, _as_function(stub)
 
     def _hide_metric_state(self, queue: Queue) -> None:
         """Make tracing fail where a step reads state that lacks the updates that were put off."""
@@ -199,6 +199,14 @@ class Deferral:
             for name in (*attributes.get("_defaults", ()), *_METRIC_STATE):
                 if name in attributes:
                     queue.hidden.append((attributes, name, attributes.pop(name)))
+            if "_defaults" in attributes:  # a metric hashes the states that are listed there
+                queue.hidden.append((attributes, "_defaults", attributes["_defaults"]))
+                attributes["_defaults"] = {}
+
+
+def _as_function(stub: _Stub) -> Callable[..., Any]:
+    """Dynamo recompiles when a `forward` is another object, but not when it is a function with the same code."""
+    return internals.inline_only(lambda *args, **kwargs: stub(*args, **kwargs))
 
 
 def _snapshot(tree: Any) -> Any:

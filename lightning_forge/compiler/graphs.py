@@ -60,10 +60,14 @@ class Graphs:
 
     def storm(self, call: Call) -> CompileEvent | None:
         """Return a recompile that will recur on every call: one for a Python value that also changed last time."""
-        events = {re.sub(r"'[^']*'$|[-\d.e]*\d", "", each.reason): each for each in call.recompiles}
+        events = {_without_values(each.reason): each for each in call.recompiles}
         repeated = [event for reason, event in events.items() if reason in self._last_reasons]
         self._last_reasons = set(events)
         return next((event for event in repeated if not concerns_tensors(event)), None)
+
+
+def _without_values(reason: str) -> str:
+    return re.sub(r"'[^']*'$|[-\d.e]*\d", "", re.sub(r"^not (.*)", r"len(\1) == 0", reason))
 
 
 def concerns_tensors(recompile: CompileEvent) -> bool:

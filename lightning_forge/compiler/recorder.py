@@ -103,10 +103,11 @@ class Recorder:
             if not attempt.failure:
                 call.recompiles.append(event)
                 self._set(recompiles=(*self.report.recompiles, event))
-        if attempt.failure and "loop" in summary(attempt.failure):
+        if attempt.failure and frame:  # as after a break in a loop: the whole function runs eagerly
             stack = frame + ([_frame(*attempt.failed_at)] if attempt.failed_at else [])
             self._graph_break(call, attempt.failure, stack)
-            call.skipped = call.site.event(summary(attempt.failure), stack)
+            if re.search("forward|_step", attempt.function) or not self.report.graphs:
+                call.skipped = call.site.event(summary(attempt.failure), stack)
 
     def _add(self, **amounts: float) -> None:
         self._set(**{name: getattr(self.report, name) + amount for name, amount in amounts.items()})

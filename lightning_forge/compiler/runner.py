@@ -5,12 +5,12 @@ import dataclasses
 import inspect
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_forge.common.compiled import uncompiled
+from lightning_forge.common.compiled import lift, put_back, uncompiled
 from lightning_forge.common.pytree import tree_map_only
 from lightning_forge.compiler import internals, layer_cache
 from lightning_forge.compiler.check import Check
@@ -34,6 +34,7 @@ class Runner:
     def __init__(self, method: "CompiledMethod") -> None:
         self._method, self._module, self._session = method, method.module, method.session
         self._settings = self._session.settings
+        self._submodules = list(self._module.modules())
         self._site = _site(method)
         self._usage = usage_of(method.plain(), self._module)
         self._deferral = Deferral(self._module, self._usage.appended, self._outliving)
@@ -90,6 +91,7 @@ class Runner:
         function: Any = self._method.plain()
         owner = self._module if getattr(function, "__self__", None) is self._module else None
         with (
+            self._inner_forwards_lifted(),
             self._deferral.active(metrics=metrics, mute=self._session.checking) as queue,
             layer_cache.own_layer_first((*args, *kwargs.values()), self._layer_index),
             internals.dynamo_settings(self._dynamic),
@@ -101,6 +103,17 @@ class Runner:
         if queue.settle_strays():
             self._graphs.defers_metrics = False  # the search for them is too slow for every step
         return output
+
+    @contextlib.contextmanager
+    def _inner_forwards_lifted(self) -> Iterator[None]:
+        """Show Dynamo the plain methods. It would recompile for the new stand-ins of each stage."""
+        # Activation checkpointing may call a network again in the backward pass, which must find it the same.
+        modules = [self._module] if torch.is_grad_enabled() else self._submodules
+        lifted = lift(each for module in modules if (each := vars(module).get("forward")) is not self._method)
+        try:
+            yield
+        finally:
+            put_back(lifted)
 
     def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         def eager(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -131,7 +144,7 @@ class Runner:
             outcome = f"{state} the recompile limit, and now runs eagerly around its compiled networks"
             self._graphs.given_up = self._fall_back(event, outcome, fix)
         elif call.skipped is not None and self._networks():
-            reason = "a graph break inside a loop; the networks around it are compiled one by one"
+            reason = "Dynamo cannot resume after this graph break; the networks around it are compiled one by one"
             self._graphs.given_up = dataclasses.replace(call.skipped, reason=reason)
 
     def _fall_back(self, cause: CompileEvent, outcome: str, fix: str) -> CompileEvent:
@@ -155,10 +168,8 @@ class Runner:
         patterns = [_TRAINER_COUNTERS]
         if "batch_idx" in self._site.parameters:
             patterns.append(re.escape(f"L['args'][{self._site.parameters.index('batch_idx')}]") + "$")
-        counters = self._usage.assigned & self._usage.read
-        patterns += [
-            rf"L\['module'\]\.{name}$" for name in sorted(counters) if type(vars(self._module).get(name)) is int
-        ]
+        counters = (name for name in self._usage.assigned if type(vars(self._module).get(name)) is int)
+        patterns += [rf"L\['module'\]\.{name}$" for name in sorted(counters)]
         return patterns if self._layer_index is None else [*patterns, layer_cache.DYNAMIC_SOURCE]
 
     def _outliving(self, tree: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from lightning_forge.common.arguments import qualified_name
+from lightning_forge.common.compiled import stand_ins_of
 from lightning_forge.compiler.cache import Cache
 from lightning_forge.compiler.graphs import Graphs
 from lightning_forge.compiler.method import CompiledMethod
@@ -96,5 +97,4 @@ class Session:
 
 def session_of(module: nn.Module) -> Session | None:
     """Return the session that `module`, or the first of its submodules that is compiled, belongs to."""
-    values = (value for inner in module.modules() for value in vars(inner).values())
-    return next((value.session for value in values if isinstance(value, CompiledMethod)), None)
+    return next((value.session for value in stand_ins_of(module) if isinstance(value, CompiledMethod)), None)

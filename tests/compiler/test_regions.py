@@ -1,0 +1,139 @@
+"""What `regions` and `exclude` compile."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+from lightning_forge.compiler import compile_model, compile_report
+from lightning_forge.errors import CompileError
+from tests.compiler.models import Block, Classifier, Counting
+
+X = torch.linspace(-1, 1, 12).reshape(3, 4)
+
+
+def run_like_eager(model, *args, pick=lambda output: output, kwargs=None, **settings):
+    """Run forward and backward twice, compiled and eagerly, and return the report and the backend."""
+    eager, backend = copy.deepcopy(model), Counting()
+    compile_model(model, backend=backend, **settings)
+    results = []
+    for each in (model, eager):
+        torch.manual_seed(0)
+        for _ in range(2):
+            (output := pick(each(*args, **kwargs or {}))).square().sum().backward()
+        results.append((output, [parameter.grad for parameter in each.parameters()], each.state_dict()))
+    torch.testing.assert_close(*results)
+    return compile_report(model), backend
+
+
+@pytest.mark.parametrize(
+    ("settings", "compiled", "graphs"),
+    [
+        ({}, "forward", 1),
+        ({"regions": "blocks"}, "blocks.0 blocks.1 blocks.2", 1),
+        ({"regions": "head"}, "head", 1),
+        ({"regions": ["blocks"]}, "blocks.0 blocks.1 blocks.2", 1),
+        ({"regions": ["blocks.*.norm", "stem"]}, "stem blocks.0.norm blocks.1.norm blocks.2.norm", 2),
+        ({"regions": [Block, nn.LayerNorm]}, "blocks.0 blocks.1 blocks.2", 1),
+        ({"regions": "blocks", "exclude": "blocks.1"}, "blocks.0 blocks.2", 1),
+        ({"exclude": "blocks.0.norm"}, "stem blocks.0.linear blocks.1 blocks.2 head", 4),
+        ({"exclude": ["blocks", "stem"]}, "head", 1),
+    ],
+    ids=str,
+)
+def test_selection(settings, compiled, graphs):
+    report, backend = run_like_eager(Classifier(3), X, fullgraph=True, **settings)
+    assert (" ".join(report.compiled), report.graphs) == (compiled, graphs)
+    assert backend.runs == 2 * len(report.compiled)
+
+
+@pytest.mark.parametrize("argument", ["regions", "exclude"])
+def test_a_pattern_that_matches_nothing_shows_what_exists(argument):
+    with pytest.raises(CompileError, match=rf"`{argument}`: 'layers\.\*' matches no submodule.*blocks\.\*"):
+        compile_model(Classifier(), backend="eager", **{argument: "layers.*"})
+
+
+def test_a_misspelt_keyword_is_recognised():
+    with pytest.raises(ValueError, match="Did you mean 'steps'"):
+        compile_model(nn.Sequential(nn.ReLU()), backend="eager", regions="step")
+
+
+def test_blocks_are_required_when_asked_for():
+    with pytest.raises(CompileError, match=r"no repeated blocks.*stem, blocks, head"):
+        compile_model(Classifier(1), backend="eager", regions="blocks")
+
+
+def test_stock_layers_compile_and_share_graphs():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = nn.Sequential(nn.Linear(4, 4), nn.TransformerEncoder(layer, 10))
+    report, backend = run_like_eager(model, X[None], regions="blocks", fullgraph=True)
+    assert (len(report.compiled), report.graphs, backend.runs) == (10, 1, 20)
+    assert "1.layers.* (10)" in str(report)
+
+
+def test_blocks_of_other_sizes_keep_static_shapes():
+    model = nn.Sequential(nn.Linear(4, 6), Block(6), Block(6), nn.Linear(6, 8), Block(8), Block(8))
+    report, _ = run_like_eager(model, X, regions="blocks")
+    assert (report.graphs, report.recompiles) == (2, ())
+
+
+def test_a_blocks_hooks_and_checkpointing_stay_outside_its_graph():
+    model = nn.Sequential(nn.Linear(4, 8), *(checkpoint_wrapper(Block()) for _ in range(3)))
+    traced = []
+    for block in model.modules():
+        block.register_forward_pre_hook(lambda *_: traced.append(torch.compiler.is_compiling()) if traced else None)
+        if isinstance(block, Block):
+            break
+    traced.append(False)
+    report, backend = run_like_eager(model, X, regions="blocks", fullgraph=True)
+    assert (report.compiled, report.graphs, backend.runs) == (("1", "2", "3"), 1, 12)
+    assert len(traced) > 1
+    assert not any(traced)
+
+
+def test_a_break_inside_a_sequential_leaves_the_other_layers_compiled():
+    class Noisy(nn.Module):
+        def forward(self, x):
+            print(end="")
+            return x
+
+    report, backend = run_like_eager(nn.Sequential(nn.Linear(4, 4), Noisy(), nn.Linear(4, 2)), X)
+    assert backend.count("linear") == 2
+    assert report.graph_breaks[0].file == __file__
+
+
+DECODERS = {
+    "llama": lambda: transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(
+            vocab_size=20, hidden_size=8, intermediate_size=8, num_hidden_layers=10, num_attention_heads=2
+        )
+    ),
+    "gpt2": lambda: transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=10, n_head=2)
+    ),
+}
+
+
+@pytest.mark.parametrize("decoder", DECODERS)
+def test_a_hugging_face_decoder_shares_one_graph_with_its_cache_on(decoder):
+    def logits_and_cache(output):
+        assert type(output.past_key_values.layers) is list
+        return torch.cat([output.logits.flatten(), *(layer.keys.flatten() for layer in output.past_key_values.layers)])
+
+    tokens = torch.arange(10).reshape(2, 5)
+    report, backend = run_like_eager(
+        DECODERS[decoder](), tokens, pick=logits_and_cache, regions="blocks", fullgraph=True
+    )
+    assert (report.graphs, report.recompiles, backend.runs) == (1, (), 20)
+
+
+def test_generation_reads_each_layers_own_cache():
+    model = DECODERS["llama"]().eval()
+    arguments = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(torch.tensor([[3, 4, 5]]), **arguments).logits
+    compile_model(model, backend="eager", regions="blocks", check=True)
+    torch.testing.assert_close(model.generate(torch.tensor([[3, 4, 5]]), **arguments).logits, expected)
+    assert compile_report(model).graphs <= 3
