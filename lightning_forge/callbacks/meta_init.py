@@ -1,0 +1,193 @@
+"""The `MetaInit` callback."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import lightning.pytorch as pl
+import torch
+from lightning_utilities.core.overrides import is_overridden
+from torch import Tensor, nn
+from typing_extensions import override
+
+from lightning_forge.callbacks.base import ForgeCallback
+from lightning_forge.common.arguments import choice, flag, import_object
+from lightning_forge.common.files import as_path
+from lightning_forge.errors import ForgeWarning
+from lightning_forge.meta import Materialization, MetaInitReport, is_on_meta_device, materialize
+from lightning_forge.strategies import support_for
+
+_TRUE_PRECISIONS = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
+
+
+class MetaInit(ForgeCallback):
+    """Records `configure_model` without allocating anything, then fills the model where it will run.
+
+    A model that was built earlier under `meta_init()`, or on the meta device, is filled too. When a run resumes
+    from `ckpt_path`, initialization is skipped.
+
+    Args:
+        init: "exact" gives the weights of eager construction under the same seed, bit for bit. "fast" gives the
+            same distributions, drawn in parallel, and the same weights for any number of threads or ranks.
+        weights: A checkpoint to start from instead of initializing: a Lightning checkpoint, a state dict,
+            safetensors (a file, an index or their folder) or a distributed checkpoint, as a path or an fsspec URL.
+        strict: Whether the keys of `weights` must be those of the model. If not, what it lacks is initialized.
+        on_tensor: A function, or its import path, that is called with the name and the tensor of each parameter,
+            buffer and tensor attribute as it is filled. It may return a replacement.
+    """
+
+    def __init__(
+        self,
+        *,
+        init: Literal["exact", "fast"] = "exact",
+        weights: str | Path | None = None,
+        strict: bool = True,
+        on_tensor: Callable[[str, Tensor], Tensor | None] | str | None = None,
+    ) -> None:
+        self.init = choice("init", init, ("exact", "fast"))
+        self.weights = None if weights is None else as_path("weights", weights)
+        self.strict = flag("strict", strict)
+        self.on_tensor = import_object("on_tensor", on_tensor) if isinstance(on_tensor, str) else on_tensor
+        if self.on_tensor is not None and not callable(self.on_tensor):
+            raise TypeError(f"`on_tensor` must be a function of a name and a tensor, not {on_tensor!r}.")
+        self._report: MetaInitReport | None = None
+        self._has_built = False
+        self._module: weakref.ref[nn.Module] | None = None
+        self._plan: Materialization | None = None
+        self._hook: _Hook | None = None
+
+    @property
+    def report(self) -> MetaInitReport | None:
+        """What was filled, or None until a model has been built."""
+        return self._report
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_module": None, "_plan": None, "_hook": None}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # Callbacks such as WeightAveraging build or copy the model in their `setup`, so ours has to come first.
+        # Handing out the module's `log` is the only thing that Lightning does with a callback before that.
+        if name == "log" and (trainer := getattr(getattr(value, "__self__", None), "_trainer", None)):
+            trainer.callbacks.sort(key=lambda callback: callback is not self)
+
+    @override
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._unhook()
+        support_for(trainer.strategy).check_meta_init()
+        self._send_to_parent(trainer, "_report", "_has_built")
+        if self._module is not None and self._module() is not pl_module:
+            self._has_built = False
+        self._module = weakref.ref(pl_module)
+        if _overrides(pl_module, "configure_model"):
+            self._hook = _Hook(pl_module, "configure_model", functools.partial(self._build, trainer, pl_module))
+        elif _overrides(pl_module, "setup"):
+            self._hook = _Hook(pl_module, "setup", functools.partial(self._build_after, trainer, pl_module))
+        else:
+            self._build(trainer, pl_module, lambda: None)
+
+    def _build_after(self, trainer: pl.Trainer, module: pl.LightningModule, setup: Callable[[], None]) -> None:
+        setup()
+        self._build(trainer, module, lambda: None)
+
+    def _build(self, trainer: pl.Trainer, module: pl.LightningModule, configure: Callable[[], None]) -> None:
+        support_for(trainer.strategy).build(module, configure, functools.partial(self._make_plan, trainer, module))
+        self._collect(trainer)
+
+    def _make_plan(self, trainer: pl.Trainer, module: pl.LightningModule) -> Materialization:
+        is_deferred, is_first = is_on_meta_device(module), not self._has_built
+        resumed = None if trainer.ckpt_path is None else str(trainer.ckpt_path)
+        # A later stage must keep what training has learned, so there `weights` only fills what is new.
+        weights = (resumed if is_deferred else None) if resumed else (self.weights if is_deferred or is_first else None)
+        plan = Materialization(
+            module,
+            dtype=_TRUE_PRECISIONS.get(trainer.precision),
+            init=self.init,
+            weights=weights,
+            strict=self.strict,
+            on_tensor=self.on_tensor,
+            reload=is_first and not resumed,
+            resuming=bool(resumed),
+            progress=trainer.progress_bar_callback is not None,
+        )
+        if is_first and plan.is_empty and trainer.is_global_zero:
+            warnings.warn(_nothing_to_defer(module), ForgeWarning, stacklevel=1)
+        if is_first or is_deferred:
+            self._plan = plan
+        self._has_built = True
+        return plan
+
+    def _collect(self, trainer: pl.Trainer) -> None:
+        """Take the report, once the strategy has finished filling the model."""
+        if self._plan is None or self._plan.report is None:
+            return
+        self._report, self._plan = self._plan.report, None
+        self._print(trainer, self._report)
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if is_on_meta_device(copies := _holder(callback)):
+                materialize(copies, init=self.init)  # type: ignore[arg-type]
+
+    def _unhook(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        self._hook = None
+
+    def _start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._unhook()
+        self._collect(trainer)
+
+    on_fit_start = on_validation_start = on_test_start = on_predict_start = _start
+
+    @override
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._start(trainer, pl_module)
+
+    @override
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        self._unhook()
+        self._plan = None
+
+
+class _Hook:
+    """Stands in for a method of one module, and hands each call to `around` as a function without arguments."""
+
+    def __init__(self, module: nn.Module, name: str, around: Callable[[Callable[[], None]], None]) -> None:
+        self._module, self._name, self._around = module, name, around
+        self._shadowed = vars(module).get(name)
+        self.__wrapped__ = getattr(module, name)  # Lightning looks here to see whether the method is overridden
+        setattr(module, name, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self._around(functools.partial(self.__wrapped__, *args, **kwargs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the module gets its own plain method.
+        return functools.partial, (getattr(type(self._module), self._name), self._module)
+
+    def remove(self) -> None:
+        if vars(self._module).get(self._name) is self:
+            delattr(self._module, self._name)
+            if self._shadowed is not None:
+                setattr(self._module, self._name, self._shadowed)
+
+
+def _overrides(module: nn.Module, name: str) -> bool:
+    """Whether a module of either Lightning namespace overrides a hook."""
+    base = next(cls for cls in reversed(type(module).__mro__) if cls.__name__ == "LightningModule")
+    return bool(is_overridden(name, module, base))
+
+
+def _holder(callback: object) -> nn.Module:
+    """The modules that a callback keeps, which may be copies that it made before the model had data."""
+    return nn.ModuleList(value for value in vars(callback).values() if isinstance(value, nn.Module))
+
+
+def _nothing_to_defer(module: nn.Module) -> str:
+    return (
+        f"MetaInit has nothing to defer: `{type(module).__name__}` already has all its weights. Move the code that "
+        "creates its layers from `__init__` into `configure_model(self)`, or build it under "
+        "`with lightning_forge.meta_init():`."
+    )

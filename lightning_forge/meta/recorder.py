@@ -1,0 +1,275 @@
+"""The dispatch mode that records ops instead of running them."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_forge.errors import MaterializeError
+from lightning_forge.meta import cells, internals, streams
+from lightning_forge.meta.cells import META, Cell, cell_of
+from lightning_forge.meta.graph import (
+    Call,
+    Constant,
+    Empty,
+    Geometry,
+    Output,
+    Read,
+    Version,
+    Written,
+    map_arguments,
+    tensors_in,
+)
+from lightning_forge.meta.immediate import run_now
+from lightning_forge.meta.ops import FACTORIES, OVERWRITES, aten, check_fill, generator_of, is_random, written_tensors
+from lightning_forge.meta.replay import Cache
+
+_CPU = torch.device("cpu")
+
+
+class Recorder(internals.DispatchMode):
+    """Records the ops of one thread.
+
+    Attributes:
+        cells: The deferred storages that it has seen.
+        meta_means: The device that `meta` stands for during the present call. C++ code makes temporary tensors on
+            the device of its arguments, and it cannot be told that a deferred tensor is not really on `meta`.
+        paused: Whether ops pass straight through.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
+        self.cache = Cache()
+        self.meta_means: torch.device | None = None
+        self.paused = False
+        self._positions: list[streams.Position] = []  # alive for as long as `fork_rng` may return to them
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.paused or internals.is_tracing_with_fakes():
+            return op(*args, **kwargs)
+        if any(cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ for cls in types):
+            return NotImplemented  # a wrapper such as DTensor comes back with its inner tensors
+        with internals.no_torch_function():
+            if torch.is_inference_mode_enabled() and internals.is_composite(op):
+                with self:
+                    return internals.run_composite(op, args, kwargs)
+            return self._handle(op, args, kwargs)
+
+    def _handle(self, op: internals.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is aten.lift_fresh.default:
+            cells.mark_new(args[0])
+        if op.overloadpacket is aten.set_:
+            return self._set(op, args, kwargs)
+        if op.is_view or (torch.Tag.inplace_view in op.tags and op.overloadpacket not in (aten.resize_, aten.resize_as_)):
+            return op(*args, **kwargs)
+        tensors, written = tensors_in((args, kwargs)), written_tensors(op, args, kwargs)
+        device = self._device_of(tensors, kwargs)
+        if device == META or any(tensor.is_meta and not cell_of(tensor) for tensor in written):
+            return op(*args, **kwargs)  # the user's own meta tensors
+        if kwargs.get("device") is not None:
+            kwargs = kwargs | {"device": device}
+        if op not in FACTORIES and any(tensor.is_meta and not cell_of(tensor) for tensor in tensors):
+            raise MaterializeError(f"`{op}` needs the value of a tensor that was made on the plain meta device.")
+        if self._can_defer(op, tensors, written, device, kwargs):
+            result = (self._make if op in FACTORIES else self._call)(op, args, kwargs, device)
+            if result is not NotImplemented:
+                return result
+        return run_now(op, args, kwargs, device, self.cache)
+
+    def _device_of(self, tensors: list[Tensor], kwargs: dict[str, Any]) -> torch.device:
+        """Where eager would put the results."""
+        if (device := kwargs.get("device")) is not None:
+            return self.meta_means or META if device.type == "meta" else indexed(device)
+        devices = (cell.device if (cell := cell_of(tensor)) else tensor.device for tensor in tensors)
+        return next((device for device in devices if device != _CPU), _CPU)
+
+    @staticmethod
+    def _can_defer(
+        op: internals.OpOverload, tensors: list[Tensor], written: list[Tensor], device: torch.device, kwargs: Any
+    ) -> bool:
+        if op.namespace != "aten" or kwargs.get("pin_memory") or kwargs.get("layout") not in (None, torch.strided):
+            return False
+        if torch.Tag.data_dependent_output in op.tags or (is_random(op) and not streams.default_generator(device)):
+            return False
+        if any(t.layout != torch.strided or t.is_quantized or t.is_nested or t.is_conj() or t.is_neg() for t in tensors):
+            return False
+        if not all(tensor.is_meta for tensor in written):
+            return False
+        return not tensors or op in FACTORIES or is_random(op) or any(tensor.is_meta for tensor in tensors)
+
+    def _make(self, op: internals.OpOverload, args: Any, kwargs: dict[str, Any], device: torch.device) -> Any:
+        """Record a factory as an allocation and a fill, so that every way to make a value looks the same."""
+        factory = FACTORIES[op]
+        tensor = factory.allocate(map_arguments(_on_meta, args), kwargs | {"device": META})
+        # `torch.load` and `deepcopy` make such a stub, and then put it on a real storage.
+        is_stub = not tensor.dim() and op is aten.new_empty.default and not args[0].is_meta
+        if is_stub or not tensor.numel():
+            return NotImplemented
+        self._adopt(tensor, Version(Empty([_fresh(tensor, device)])))
+        if fill := factory.fill(args):
+            function, *values = fill
+            check_fill(function, tensor.dtype, *values)
+            self.write(tensor, function, tuple(values), generator=kwargs.get("generator"), random=is_random(op))
+        return tensor
+
+    def write(
+        self,
+        tensor: Tensor,
+        function: Callable[..., Any],
+        values: tuple[Any, ...],
+        *,
+        random: bool,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        """Record that `function(tensor, *values)` sets every element of a deferred tensor without reading it."""
+        cell = cell_of(tensor)
+        assert cell is not None
+        output = overwritten(cell.version, Geometry.of(tensor))
+        reads = [value.version for value in values if isinstance(value, Read)]
+        call = Call(function, (Written(0, output.geometry), *values), {}, [output], reads)
+        if random:
+            self._draw(call, generator, cell.device)
+        cell.version = Version(call)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Record a copy into a deferred tensor. A whole storage just takes the other's version."""
+        cell, read = cell_of(target), cells.read_of(source)
+        assert cell is not None
+        mine, theirs, geometry = cell.version.output, read.version.output, Geometry.of(target)
+        same = (geometry, mine.nbytes, mine.device) == (read.geometry, theirs.nbytes, theirs.device)
+        if same and geometry.covers(mine.nbytes):
+            cell.version = read.version
+        else:
+            self.write(target, aten.copy_.default, (read,), random=False)
+
+    def _call(self, op: internals.OpOverload, args: Any, kwargs: dict[str, Any], device: torch.device) -> Any:
+        if op is aten.copy_.default and args[0].shape == args[1].shape and _is_dense(args[0]):
+            self.copy(args[0], args[1])
+            return args[0]
+        if op in OVERWRITES and not any(isinstance(value, Tensor) for value in args[1:]):
+            check_fill(op, args[0].dtype, *args[1:])
+            self.write(args[0], op, args[1:], generator=kwargs.get("generator"), random=is_random(op))
+            return args[0]
+        if op is aten.clone.default:
+            result = torch.empty_like(args[0], memory_format=kwargs.get("memory_format") or torch.preserve_format)
+            self._adopt(result, Version(Empty([_fresh(result, device)])))
+            self.copy(result, args[0])
+            return result
+        on_meta = {"device": META} if "device" in internals.argument_names(op) else {}
+        try:
+            result = op(*map_arguments(_on_meta, args), **map_arguments(_on_meta, kwargs | on_meta))
+        except Exception:  # no meta kernel, a result that depends on the data, or an error that eager should word
+            return NotImplemented
+        if any(tensor.layout != torch.strided or tensor.is_quantized for tensor in tensors_in(result)):
+            return NotImplemented
+        self._record(op, args, kwargs | ({"device": device} if on_meta else {}), result, device)
+        return result
+
+    def _record(self, op: internals.OpOverload, args: Any, kwargs: Any, result: Any, device: torch.device) -> None:
+        written = written_tensors(op, args, kwargs)
+        targets = {cell: tensor for tensor in written if (cell := cell_of(tensor))}
+        outputs = [_updated(cell.version, tensor, op, len(written)) for cell, tensor in targets.items()]
+        results = tensors_in(result)
+        fresh = {
+            internals.storage_id(tensor.untyped_storage()): place
+            for place, tensor in reversed(list(enumerate(results)))
+            if tensor.is_meta and not cell_of(tensor)
+        }
+        returned = tuple(sorted(fresh.values()))
+        outputs += [_fresh(results[place], device) for place in returned]
+        if not outputs:
+            return
+        reads: list[Version] = []
+
+        def recorded(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return None if isinstance(value, torch.Generator) else value
+            if any(value is tensor for tensor in written) and (cell := cell_of(value)):
+                return Written(list(targets).index(cell), Geometry.of(value))
+            read = cells.read_of(value)
+            reads.append(read.version)
+            return read
+
+        call = Call(op, map_arguments(recorded, args), map_arguments(recorded, kwargs), outputs, reads, returned)
+        if is_random(op):
+            self._draw(call, generator_of(args, kwargs), device)
+        for slot, cell in enumerate(targets):
+            cell.version = Version(call, slot)
+        for slot, place in enumerate(returned, len(targets)):
+            self._adopt(results[place], Version(call, slot))
+
+    def _draw(self, call: Call, generator: torch.Generator | None, device: torch.device) -> None:
+        generator = generator or streams.default_generator(device)
+        assert generator is not None
+        with internals.plain_torch():
+            self._positions.append(streams.record_draw(call, generator))
+
+    def _adopt(self, tensor: Tensor, version: Version) -> None:
+        self.cells.add(Cell(tensor.untyped_storage(), version))
+
+    def _set(self, op: internals.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`Tensor.set_`, which cannot move a tensor between the meta device and a real one."""
+        target, source = args[0], args[1] if len(args) > 1 else None
+        if isinstance(source, Tensor) and not target.is_meta:
+            cells.realize(cells.cells_in(source), self.cache)
+        elif source is not None and cell_of(target) and source.device != META:
+            real = op(torch.empty(0, dtype=target.dtype, device=source.device), *args[1:], **kwargs)
+            geometry = Geometry.of(real)
+            source = cells.deferred(Version(Constant(real.untyped_storage().clone(), geometry)), geometry)
+            self.cells.update(cells.cells_in(source))
+            return target.set_(source)
+        return op(*args, **kwargs)
+
+
+def indexed(device: torch.device) -> torch.device:
+    """`device` as a tensor on it would report it."""
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    with internals.plain_torch():
+        return torch.empty(0, device=device).device
+
+
+def overwritten(version: Version, geometry: Geometry) -> Output:
+    """The output of a node that sets the part `geometry` of a storage without reading it."""
+    old = version.output
+    if geometry.covers(old.nbytes):
+        return Output(old.nbytes, old.device, geometry, None, geometry)
+    previous: Version | None = version
+    # An earlier write to just the same part is dead, as a shard's first values are when a checkpoint follows.
+    while previous and previous.output.geometry == geometry and _writes_one_part(previous):
+        previous = previous.output.previous
+    return Output(old.nbytes, old.device, geometry, previous, old.frame)
+
+
+def _writes_one_part(version: Version) -> bool:
+    arguments = version.node.args if isinstance(version.node, Call) else ()
+    return version.output.previous is not None and sum(isinstance(value, Written) for value in arguments) == 1
+
+
+def _updated(version: Version, tensor: Tensor, op: internals.OpOverload, count: int) -> Output:
+    """The output for a tensor that `op` writes in place, among `count` such tensors."""
+    old, geometry = version.output, Geometry.of(tensor)
+    if tensor.untyped_storage().nbytes() != old.nbytes:  # an `out=` tensor that had to grow
+        return _fresh(tensor, old.device)
+    if op in OVERWRITES and count == 1:
+        return overwritten(version, geometry)
+    return Output(old.nbytes, old.device, geometry, version, old.frame)
+
+
+def _fresh(tensor: Tensor, device: torch.device) -> Output:
+    geometry = Geometry.of(tensor)
+    return Output(tensor.untyped_storage().nbytes(), device, geometry, None, geometry)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return all(step or size <= 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True))
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, Tensor) and not value.is_meta:
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=META)
+    return None if isinstance(value, torch.Generator) else value

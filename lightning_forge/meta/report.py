@@ -1,0 +1,50 @@
+"""What a materialization did."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class MetaInitReport:
+    """What was filled, and how.
+
+    Attributes:
+        init: "exact" or "fast".
+        parameters: The number of parameters in the whole model.
+        tensors: The number of tensors that were filled.
+        nbytes: The memory that they take in this process.
+        seconds: The time spent filling them.
+        weights: The checkpoint that was read, if any.
+        loaded: The number of its entries that were used.
+        missing: The model's keys that it lacks, whose tensors were initialized instead.
+        unexpected: Its keys that the model lacks.
+        reset: The tensors that had no recording and got their values from `reset_parameters`.
+    """
+
+    init: str
+    parameters: int
+    tensors: int
+    nbytes: int
+    seconds: float
+    weights: str | None = None
+    loaded: int = 0
+    missing: tuple[str, ...] = ()
+    unexpected: tuple[str, ...] = ()
+    reset: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        source = f"from {self.weights}" if self.weights else f"with init={self.init!r}"
+        lines = [
+            f"MetaInit: {self.parameters:,} parameters; filled {self.tensors:,} tensors "
+            f"({self.nbytes / (1 << 20):,.1f} MiB) {source} in {self.seconds:.1f} s"
+        ]
+        notes = {
+            f"not in the checkpoint, so initialized with init={self.init!r}": self.missing,
+            "in the checkpoint but not in the model": self.unexpected,
+            "not recorded, so initialized by reset_parameters": self.reset,
+        }
+        return "\n".join(lines + [f"  {note}: {listing(names, 5)}" for note, names in notes.items() if names])
+
+
+def listing(names: tuple[str, ...] | list[str], limit: int = 20) -> str:
+    """Up to `limit` names, and how many more there are."""
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
