@@ -1,3 +1,4 @@
+import collections
 import copy
 import dataclasses
 import inspect
@@ -138,6 +139,19 @@ def test_labels_are_left_out_only_where_they_serve_a_loss(use, arguments):
             return self.encoder(x + targets) if use == "condition" else (self.encoder(x), targets.sum())
 
     assert len(first_call(Model(), lambda model, batch: model(batch, batch), X)[0]) == arguments
+
+
+@pytest.mark.parametrize(("use", "keys"), [("loss", ["x"]), ("none", ["x"]), ("condition", ["x", "labels"])])
+@pytest.mark.parametrize("kind", [dict, collections.UserDict])
+def test_labels_are_left_out_of_a_batch_that_is_passed_whole(use, keys, kind):
+    class Model(Parts):
+        def forward(self, batch):
+            hidden = self.encoder(batch["x"] + batch.get("labels", 0) * (use == "condition"))
+            return (hidden, batch["labels"].sum()) if use == "loss" and "labels" in batch else hidden
+
+    batch = kind(x=X, labels=X)
+    assert list(first_call(Model(), lambda model, batch: model(batch), batch)[0][0]) == keys
+    assert list(batch) == ["x", "labels"]
 
 
 def test_weights_without_data_leave_the_batch_its_values():

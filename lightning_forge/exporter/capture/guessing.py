@@ -1,7 +1,10 @@
 """Calls that a method has not received, but might accept: for one that the steps never call, and without labels."""
 
+import copy
 import inspect
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -33,25 +36,39 @@ def guesses(sample: Sample, path: str, signature: inspect.Signature) -> dict[obj
 
 
 def without_labels(call: Call, signature: inspect.Signature) -> Iterator[Call]:
-    """Yield forms of `call` that lack the optional arguments from which models compute a loss."""
-
-    def is_label(name: str, value: object) -> bool:
-        required = name in signature.parameters and signature.parameters[name].default is _Kind.empty
-        return name in _LABELS and not required and trees.has_tensors(value)
-
-    names = [each.name for each in _positional(signature)]
-    hidden = [index for index, pair in enumerate(zip(names, call.args, strict=False)) if is_label(*pair)]
-    kwargs = {name: value for name, value in call.kwargs.items() if not is_label(name, value)}
-    if not hidden and len(kwargs) == len(call.kwargs):
-        return
+    """Yield forms of `call` that lack the optional arguments, or entries of a dict, from which models compute a loss."""
+    required = {name for name, each in signature.parameters.items() if each.default is each.empty}
+    positional = dict(zip((each.name for each in _positional(signature)), call.args, strict=False))
+    hidden = [index for index, (name, value) in enumerate(positional.items()) if _is_label(name, value, required)]
     args = [None if index in hidden else value for index, value in enumerate(call.args)]
     while len(args) - 1 in hidden:
         args.pop()
-    yield Call(tuple(args), kwargs)
+    seen = [call.tensors().keys()]
+    for feed_decoder in (False, True):
+        kwargs = _unlabelled(dict(call.kwargs), feed_decoder, required)
+        form = Call(
+            tuple(_unlabelled(value, feed_decoder) for value in args),
+            {name: _unlabelled(value, feed_decoder) for name, value in kwargs.items()},
+        )
+        if form.tensors().keys() not in seen:
+            seen.append(form.tensors().keys())
+            yield form
+
+
+def _is_label(name: object, value: object, required: Collection[str]) -> bool:
+    return name in _LABELS and name not in required and trees.has_tensors(value)
+
+
+def _unlabelled(named: Any, feed_decoder: bool, required: Collection[str] = ()) -> Any:
+    if not isinstance(named, dict | UserDict):
+        return named
+    kept = copy.copy(named)
+    for name in [name for name, value in named.items() if _is_label(name, value, required)]:
+        del kept[name]
     # Hugging Face's encoder-decoder models make the decoder's input from the labels. Any valid ids serve as an example.
-    labels = call.kwargs.get("labels")
-    if isinstance(labels, Tensor) and kwargs.get("decoder_input_ids") is None:
-        yield Call(tuple(args), kwargs | {"decoder_input_ids": labels.clamp(min=0)})
+    if feed_decoder and isinstance(labels := named.get("labels"), Tensor) and named.get("decoder_input_ids") is None:
+        kept["decoder_input_ids"] = labels.clamp(min=0)
+    return kept
 
 
 def _positional(signature: inspect.Signature) -> list[inspect.Parameter]:

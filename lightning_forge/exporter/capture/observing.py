@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import state, trees
@@ -127,16 +128,17 @@ class _Observer:
         raise self._failure(f"The steps never call {target}, and it accepts nothing found in a batch.", _GIVE_INPUTS)
 
     def _for_inference(self, target: Target, calls: list[Call]) -> list[Call]:
-        """Leave out the labels, if the target then runs and returns no loss. A served model has none to be given."""
+        """Leave out the labels, if they only serve a loss or are not used. A served model has none to be given."""
         signature = target.signature()
 
-        def scalars(call: Call) -> int:
+        @functools.cache
+        def outputs(call: Call) -> list[Tensor]:
             result = self.rehearsal.result(target.owner_name, target.method, call)
-            return sum(tensor.ndim == 0 for _, tensor in trees.tensors(result))
+            return [tensor for _, tensor in trees.tensors(result)]
 
         for index, form in enumerate(guessing.without_labels(calls[0], signature)):
             with contextlib.suppress(Exception):  # the target needs what was left out
-                if scalars(form) < scalars(calls[0]):
+                if _is_as_useful(outputs(form), outputs(calls[0])):
                     forms = (itertools.islice(guessing.without_labels(call, signature), index, None) for call in calls)
                     return [next(others, call) for others, call in zip(forms, calls, strict=True)]
         return calls
@@ -147,6 +149,13 @@ class _Observer:
         failure = StepError(f"{problem} Trying a batch raised {type(self.error).__name__}: {self.error}\n{fix}")
         failure.__cause__ = self.error
         return failure
+
+
+def _is_as_useful(outputs: list[Tensor], labelled: list[Tensor]) -> bool:
+    """Whether a result lacks a scalar, which was the loss, or is the same."""
+    if outputs and sum(each.ndim == 0 for each in outputs) < sum(each.ndim == 0 for each in labelled):
+        return True
+    return len(outputs) == len(labelled) and all(map(torch.equal, outputs, labelled))
 
 
 def _summary(calls: list[Call]) -> Observed:

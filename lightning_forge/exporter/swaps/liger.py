@@ -62,6 +62,23 @@ class GEGLU(PortableLayer):
         return output
 
 
+class ReLUSquared(PortableLayer):
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.relu(x).pow(2)
+
+
+class Experts(PortableLayer):
+    """Every expert sees every token, and those that were not chosen count for zero. No shape depends on the routing."""
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        tokens = hidden_states.flatten(0, -2)
+        experts = torch.arange(self.down_proj.shape[0], device=tokens.device)[:, None, None]
+        shares = ((top_k_index.flatten(0, -2) == experts) * top_k_weights.flatten(0, -2)).sum(-1, keepdim=True)
+        gate, up = (tokens.unsqueeze(0) @ self.gate_up_proj.mT).chunk(2, dim=-1)
+        outputs = (functional.silu(gate) * up * shares.to(tokens.dtype)) @ self.down_proj.mT
+        return outputs.sum(0).reshape(hidden_states.shape)
+
+
 def rotary(
     q: Tensor,
     k: Tensor,
@@ -120,6 +137,10 @@ SWAPS = {
     f"{PACKAGE}.LigerBlockSparseTop2MLP": ExpertSwiGLU,
     f"{PACKAGE}.LigerFalconH1SwiGLUMLP": ScaledSwiGLU,
     f"{PACKAGE}.LigerGEGLUMLP": GEGLU,
+    f"{PACKAGE}.LigerTiledSwiGLUMLP": SwiGLU,
+    f"{PACKAGE}.LigerTiledGEGLUMLP": GEGLU,
+    f"{PACKAGE}.LigerReLUSquared": ReLUSquared,
+    f"{PACKAGE}.LigerExperts": Experts,
 }
 
 FUNCTIONS: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {

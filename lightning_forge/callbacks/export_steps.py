@@ -1,0 +1,121 @@
+"""Keeping samples of a run's batches, and calling a LightningModule's steps outside the Trainer's loops."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.utilities import CombinedLoader
+from torch import nn
+
+from lightning_forge.exporter.calls import Call
+from lightning_forge.exporter.capture import BatchFilter, Recording, Sample
+from lightning_forge.exporter.settings import ExportSettings
+from lightning_forge.exporter.targets import resolve_targets
+
+_BATCHES_DRAWN = 16
+_MUTED = (
+    "log",
+    "log_dict",
+    "print",
+    "manual_backward",
+    "toggle_optimizer",
+    "untoggle_optimizer",
+    "clip_gradients",
+)
+
+
+class Sampler:
+    """Keeps a few batches of each data loader, and where it may, records what the real step does with them."""
+
+    def __init__(self, trainer: pl.Trainer, settings: ExportSettings) -> None:
+        self.samples: list[Sample] = []
+        self._trainer, self._settings = trainer, settings
+        self._filters: dict[tuple[str, int], BatchFilter] = {}
+        self._recording: Recording | None = None
+
+    def offer(self, step: str, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> bool:
+        """Keep a copy of the batch if it shows something new, and say whether it was kept."""
+        self.stop()
+        if (step, dataloader_idx) not in self._filters:
+            self._filters[step, dataloader_idx] = BatchFilter()
+        if not self._filters[step, dataloader_idx].accepts(batch):
+            return False
+        try:
+            with torch.inference_mode(False):
+                copied = Call((batch,)).snapshot()
+        except Exception:  # a batch that cannot be copied must not end the run; the step's calls may still be recorded
+            copied = Call((None,))
+        run = functools.partial(_run_step, self._trainer, step, batch_idx, dataloader_idx)
+        self.samples.append(Sample(f"{step} {dataloader_idx}", copied, run))
+        return True
+
+    def record(self, module: nn.Module) -> None:
+        """Record the calls that the step makes with the batch just kept, until `stop`."""
+        try:
+            targets = resolve_targets(module, self._settings)
+        except ValueError:  # a wrong name, which the preflight or the export reports
+            return
+        self._recording = Recording(module, targets)
+        self.samples[-1].calls = self._recording.calls
+        self._recording.start()
+
+    def stop(self) -> None:
+        """End the recording, if there is one."""
+        if self._recording is not None:
+            self._recording.stop()
+            self._recording = None
+
+    def draw(self, step: str, loaders: Any) -> None:
+        """Take batches from the data loaders of `step`, through the hooks that they would pass in a run."""
+        trainer = self._trainer
+        hooks = trainer.lightning_module
+        combined = CombinedLoader(loaders, "min_size" if step == "training_step" else "sequential")
+        with torch.random.fork_rng(devices=[]):
+            for batch, batch_idx, dataloader_idx in itertools.islice(combined, _BATCHES_DRAWN):
+                batch = trainer.precision_plugin.convert_input(batch)
+                batch = hooks._on_before_batch_transfer(batch, dataloader_idx)
+                batch = hooks._apply_batch_transfer_handler(batch, torch.device("cpu"), dataloader_idx)
+                self.offer(step, batch, batch_idx, dataloader_idx)
+        combined.reset()
+
+
+def _run_step(trainer: pl.Trainer, step: str, batch_idx: int, dataloader_idx: int, module: Any, batch: Any) -> object:
+    """Call a step with its logging and optimizing switched off. The caller restores the module's attributes."""
+    optimizers = [_Inert(each) for each in trainer.optimizers]
+    schedulers = [_Inert(config.scheduler) for config in trainer.lr_scheduler_configs]
+    vars(module).update(
+        dict.fromkeys(_MUTED, _ignore),
+        _trainer=_Inert(trainer, optimizers=optimizers, logger=DummyLogger(), loggers=[DummyLogger()]),
+        optimizers=lambda *args, **kwargs: optimizers[0] if len(optimizers) == 1 else optimizers,
+        lr_schedulers=lambda: schedulers[0] if len(schedulers) == 1 else schedulers or None,
+        all_gather=lambda data, *args, **kwargs: data,
+    )
+    method = getattr(module, step)
+    indices = (batch_idx, dataloader_idx)
+    return method(batch, *indices[: max(len(inspect.signature(method).parameters) - 1, 0)])
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+class _Inert:
+    """A Trainer, optimizer or scheduler that can be read, but whose methods do nothing."""
+
+    def __init__(self, real: object, **replaced: object) -> None:
+        vars(self).update(replaced, _real=real)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._real, name)
+        if name == "step":
+            return _run_closure
+        return _ignore if inspect.ismethod(value) and not name.startswith("get_") else value
+
+
+def _run_closure(closure: Callable[[], object] | float | None = None, *args: Any, **kwargs: Any) -> object:
+    return closure() if callable(closure) else None

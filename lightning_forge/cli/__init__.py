@@ -1,0 +1,37 @@
+"""The `lightning-forge` command: export and verify from a checkpoint, and check the installation."""
+
+import contextlib
+import json
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from lightning_forge.cli import commands, doctor
+from lightning_forge.cli.outcome import Outcome
+from lightning_forge.cli.parser import parse
+from lightning_forge.errors import ForgeError
+
+_COMMANDS = {"export": commands.export, "verify": commands.verify, "doctor": doctor.doctor}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status: 0 for success and 1 for failure. Wrong usage exits with 2."""
+    if os.getcwd() not in sys.path:  # the user's classes, which `python train.py` finds beside the script
+        sys.path.insert(0, os.getcwd())
+    command, options = parse(arguments)
+    as_json = options.pop("json")
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # whatever the model prints must not mix with the result
+            outcome = _COMMANDS[command](**options)
+    except Exception as error:
+        if not isinstance(error, ForgeError):
+            traceback.print_exc()
+        message = str(error) if isinstance(error, ForgeError) else f"{type(error).__name__}: {error}"
+        print(f"lightning-forge {command}: {message}", file=sys.stderr)
+        outcome = Outcome(False, "", {"error": message})
+    if as_json:
+        print(json.dumps({"passed": outcome.passed, **outcome.data}, indent=1))
+    elif outcome.text:
+        print(outcome.text)
+    return 0 if outcome.passed else 1

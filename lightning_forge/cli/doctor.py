@@ -1,0 +1,126 @@
+"""`doctor`: what is installed, what really works, and the fix for what does not."""
+
+import dataclasses
+import importlib.metadata
+import os
+import platform
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from packaging.version import Version
+
+from lightning_forge.cli.outcome import Outcome
+from lightning_forge.compiler import CompileSettings
+from lightning_forge.compiler.internals import cpp_compiler
+from lightning_forge.compiler.toolchain import check_toolchain
+from lightning_forge.errors import CompileError
+from lightning_forge.exporter import probe_provider
+
+OLDEST = {"torch": "2.11", "lightning": "2.6"}
+_PACKAGES = ("torch", "lightning", "onnx", "onnxscript", "onnxruntime", "safetensors", "fsspec", "jsonargparse")
+_SECONDS_FOR_DRIVER = 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """One finding. `problem` holds the cause and the fix, or None."""
+
+    name: str
+    found: str
+    problem: str | None = None
+
+    def __str__(self) -> str:
+        line = f"{'FAIL' if self.problem else 'ok':6}{self.name:24}{self.found}"
+        return f"{line}\n{'':6}{self.problem}" if self.problem else line
+
+
+def doctor() -> Outcome:
+    """Run every check."""
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    checks = [
+        Check("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
+        Check("lightning-forge", own_version()),
+        *map(_package, _PACKAGES),
+        Check("C++ compiler", cpp_compiler() or "none", _compile_problem(torch.device("cpu"))),
+        _headers(),
+        *_gpus(device),
+        _provider(device),
+    ]
+    passed = not any(check.problem for check in checks)
+    return Outcome(passed, "\n".join(map(str, checks)), {"checks": list(map(dataclasses.asdict, checks))})
+
+
+def own_version() -> str:
+    """Return the installed version of this package."""
+    try:
+        return importlib.metadata.version("lightning-forge")
+    except importlib.metadata.PackageNotFoundError:
+        return "a source folder"
+
+
+def _package(name: str) -> Check:
+    try:
+        version = str(importlib.import_module(name).__version__)
+    except Exception as error:  # a broken installation can raise anything
+        fix = f"Run `pip install --force-reinstall --no-deps {name}`."
+        if name == "onnxruntime":  # the two wheels share their files, so removing one breaks the other
+            fix = "Run `pip uninstall onnxruntime onnxruntime-gpu`, then install one of the two."
+        return Check(name, "none", f"It cannot be imported ({type(error).__name__}: {error}). {fix}")
+    if name in OLDEST and Version(version).release < Version(OLDEST[name]).release:
+        return Check(name, version, f"It is too old. Run `pip install '{name}>={OLDEST[name]}'`.")
+    return Check(name, version)
+
+
+def _compile_problem(device: torch.device) -> str | None:
+    try:
+        check_toolchain(CompileSettings(on_unsupported="warn"), device)
+    except CompileError as error:
+        return str(error)
+    return None
+
+
+def _headers() -> Check:
+    header = Path(sysconfig.get_path("include"), "Python.h")
+    if header.exists():
+        return Check("Python headers", str(header.parent))
+    return Check("Python headers", "none", f"Inductor needs {header}. Install it, as with `apt install python3-dev`.")
+
+
+def _gpus(device: torch.device) -> Iterator[Check]:
+    if device.type == "cuda":
+        names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+        yield Check("GPU", f"{', '.join(names)} (CUDA {torch.version.cuda})")
+        problem = _compile_problem(device)
+        yield Check("Triton", "unusable" if problem else "usable", problem)
+    elif os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (names := _gpus_of_driver()):
+        yield Check("GPU", "none")
+    elif torch.version.cuda is None:
+        yield Check("GPU", ", ".join(names), "This torch has no CUDA. Install a CUDA build of torch.")
+    else:
+        problem = (
+            f"torch was built for CUDA {torch.version.cuda} and cannot use it. Check CUDA_VISIBLE_DEVICES, update the "
+            "driver, or install a torch for the CUDA version that `nvidia-smi` shows."
+        )
+        yield Check("GPU", ", ".join(names), problem)
+
+
+def _gpus_of_driver() -> list[str]:
+    if (program := shutil.which("nvidia-smi")) is None:
+        return []
+    try:
+        command = [program, "--query-gpu=name", "--format=csv,noheader"]
+        return subprocess.check_output(command, text=True, timeout=_SECONDS_FOR_DRIVER).splitlines()
+    except (OSError, subprocess.SubprocessError):  # the program is there, but no driver or no GPU
+        return []
+
+
+def _provider(device: torch.device) -> Check:
+    name = "ONNX Runtime provider"
+    try:
+        return Check(name, *probe_provider(device))
+    except Exception as error:
+        return Check(name, "none", f"No model could be run ({type(error).__name__}: {error}). Reinstall ONNX Runtime.")

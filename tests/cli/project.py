@@ -1,0 +1,64 @@
+"""A user's project: the classes that a config names."""
+
+import lightning.pytorch as pl
+import torch
+from torch import nn
+
+from tests.callbacks.export_models import Steps, loader
+
+
+class Data(pl.LightningDataModule):
+    def __init__(self, batch_size: int = 4, width: int = 5):
+        super().__init__()
+        self.batch_size, self.width = batch_size, width
+
+    def setup(self, stage):
+        self.train = loader(batch_size=self.batch_size)
+
+    def train_dataloader(self):
+        return self.train
+
+
+class Model(pl.LightningModule):
+    """Built in `configure_model`, with a nested class among its arguments, a linked one, and no `forward`."""
+
+    def __init__(self, activation: nn.Module, width: int, lr: float = 0.1):
+        super().__init__()
+        self.save_hyperparameters(ignore="activation")
+        self.activation, self.net = activation, None
+        print("a model that talks")
+
+    def configure_model(self):
+        if self.net is None:
+            self.net = nn.Sequential(
+                nn.Linear(6, self.hparams.width), self.activation, nn.Linear(self.hparams.width, 3)
+            )
+
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=self.hparams.lr)
+
+
+class SelfContained(Steps):
+    """It has its own data, and makes a layer in `setup`."""
+
+    def setup(self, stage):
+        self.net.append(nn.Linear(3, 3))
+
+    def train_dataloader(self):
+        return loader()
+
+
+class Plain(nn.Module):
+    def __init__(self, width=3):
+        super().__init__()
+        self.layer = nn.Linear(6, width)
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+def example():
+    return torch.randn(2, 6)
