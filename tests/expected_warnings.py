@@ -10,6 +10,8 @@ IGNORED = [
     "ignore:.*defined a `validation_step` but have no `val_dataloader`",
     # Lightning uses a pytree class that torch has deprecated.
     "ignore:.*isinstance.treespec, LeafSpec",
+    # LightningCLI calls what jsonargparse has deprecated.
+    "ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning",
     # Inductor and other libraries call TorchScript when they are imported.
     "ignore:`torch.jit.script(_method)?` is deprecated",
 ]

@@ -1,0 +1,154 @@
+"""DeepSpeed, with compilation and deferred initialization."""
+
+import contextlib
+import copy
+import dataclasses
+import importlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch.strategies import DeepSpeedStrategy
+from torch import nn
+
+from lightning_forge.compiler import CompileSettings, compile_model, to_uncompiled
+from lightning_forge.errors import StrategyError
+from lightning_forge.strategies import compatibility
+from lightning_forge.strategies.mixin import Fill
+from lightning_forge.strategies.namespaces import ForEitherNamespace
+from lightning_forge.strategies.support import support_for
+
+if TYPE_CHECKING:
+    _Parent = DeepSpeedStrategy
+else:
+    _Parent = object
+
+_COMPILE_KEYS = ("enabled", "backend", "kwargs")
+
+
+class Zero(ForEitherNamespace, _Parent):
+    """The behaviour of `ForgeDeepSpeedStrategy`, for the parent class of either Lightning namespace."""
+
+    strategy_name = "forge_deepspeed"
+
+    _configured: CompileSettings | None = None
+    _callback_compiles = False
+    _compiled_here = False
+    _deferring = False
+
+    def _load_config(self, config: Any) -> dict[str, Any] | None:
+        loaded = copy.deepcopy(super()._load_config(config))
+        if loaded is not None and "compile" in loaded:
+            section = loaded.pop("compile")
+            if not isinstance(section, dict):
+                raise ValueError(f'The DeepSpeed config\'s "compile" must be a section with keys, not {section!r}.')
+            ours = {key: section.pop(key) for key in _COMPILE_KEYS if key in section}
+            settings = CompileSettings.from_config({"compile": ours})
+            self._configured = settings if settings.enabled else None
+            if section:  # DeepSpeed's own keys
+                loaded["compile"] = section
+        return loaded
+
+    def _forge_abilities(self) -> compatibility.Abilities:
+        return compatibility.FORGE_ZERO_3 if self.zero_stage_3 else compatibility.FORGE_ZERO
+
+    def _forge_compile_settings(self, settings: CompileSettings) -> CompileSettings:
+        self._callback_compiles = True
+        return settings if self._configured is None else dataclasses.replace(self._configured, **settings.changed())
+
+    def _forge_expect_deferred(self) -> None:
+        self._deferring = True
+
+    def forge_fill(self, module: nn.Module, fill: Fill) -> None:
+        if not self.zero_stage_3:
+            return super().forge_fill(module, fill)
+        import deepspeed
+
+        self._init_config_if_needed()
+        assert self.config is not None
+        halves = {"fp16": torch.float16, "bf16": torch.bfloat16}
+        dtype = next((half for key, half in halves.items() if self.config.get(key, {}).get("enabled")), None)
+        for parameter in module.parameters():
+            if hasattr(parameter, "ds_id"):
+                continue
+            fill([parameter], device=self.root_device)
+            if dtype is not None and parameter.is_floating_point():
+                parameter.data = parameter.data.to(dtype)
+            deepspeed.zero.Init(
+                module=nn.ParameterList([parameter]), remote_device=self.remote_device, config_dict_or_path=self.config
+            )
+
+    @contextlib.contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        # `zero.Init` would initialize each layer in order to partition it.
+        with contextlib.nullcontext() if self._deferring else super().model_sharded_context():
+            yield
+
+    def setup_environment(self) -> None:
+        from deepspeed.accelerator import get_accelerator
+
+        found, wanted = get_accelerator().device_name(), self.root_device.type
+        if found != wanted:
+            raise StrategyError(
+                f"The Trainer runs on {wanted}, but DeepSpeed has chosen {found}. "
+                f"Set DS_ACCELERATOR={wanted} in the environment, or change `accelerator=`."
+            )
+        self._callback_compiles = self._deferring = False
+        if wanted != "cpu":
+            return super().setup_environment()
+        # The parent refuses any other device than CUDA.
+        assert self.accelerator is not None
+        self.accelerator.setup_device(self.root_device)
+        reset_seed()
+        self.set_world_ranks()
+        with _without_shared_memory_kernels():
+            self._init_deepspeed_distributed()
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        settings = None
+        if self._configured is not None and not self._callback_compiles:
+            settings = support_for(self).compile_settings(self._configured)
+        with self._indexed_devices():
+            super().setup(trainer)
+        if settings is not None:
+            compile_model(trainer.lightning_module, **settings.changed())
+            self._compiled_here = True
+
+    def teardown(self) -> None:
+        if self._compiled_here and self.lightning_module is not None:
+            to_uncompiled(self.lightning_module)
+            self._compiled_here = False
+        super().teardown()
+
+    @contextlib.contextmanager
+    def _indexed_devices(self) -> Iterator[None]:
+        """The parent hands DeepSpeed the index of its device, which a CPU does not have."""
+        devices = self.parallel_devices
+        assert devices is not None
+        self.parallel_devices = [torch.device(device.type, device.index or 0) for device in devices]
+        try:
+            yield
+        finally:
+            self.parallel_devices = devices
+
+
+class ForgeDeepSpeedStrategy(Zero, DeepSpeedStrategy):
+    """DeepSpeed that works with all three callbacks. Registered as "forge_deepspeed".
+
+    Takes `DeepSpeedStrategy`'s arguments. Its `config` may have a section
+    `"compile": {"enabled": true, "backend": "inductor", "kwargs": {}}`, which needs no `Compile` callback.
+    """
+
+
+@contextlib.contextmanager
+def _without_shared_memory_kernels() -> Iterator[None]:
+    """On a CPU, DeepSpeed builds C++ collectives for inference as it starts. Training uses gloo's."""
+    backend: Any = importlib.import_module("deepspeed.comm.torch")  # the attribute of that name is torch itself
+    build = backend.build_shm_op
+    backend.build_shm_op = lambda: None
+    try:
+        yield
+    finally:
+        backend.build_shm_op = build

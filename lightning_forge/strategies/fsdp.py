@@ -1,0 +1,109 @@
+"""FSDP1, filled unit by unit."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch.strategies import FSDPStrategy
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+from torch.distributed.fsdp.wrap import CustomPolicy, enable_wrap
+from torch.optim import Optimizer
+
+from lightning_forge.errors import StrategyError
+from lightning_forge.strategies import compatibility, ranks
+from lightning_forge.strategies.mixin import Fill
+from lightning_forge.strategies.namespaces import ForEitherNamespace
+from lightning_forge.strategies.support import support_for
+from lightning_forge.strategies.units import choose_units
+
+if TYPE_CHECKING:
+    _Parent = FSDPStrategy
+else:
+    _Parent = object
+
+_WRAPPER = "_forge_fsdp_wrapper"
+
+
+class UnitByUnit(ForEitherNamespace, _Parent):
+    """The behaviour of `ForgeFSDPStrategy`, for the parent class of either Lightning namespace."""
+
+    strategy_name = "forge_fsdp"
+
+    _deferred: tuple[Fill, Callable[[], object]] | None = None
+
+    def _forge_abilities(self) -> compatibility.Abilities:
+        return compatibility.FORGE_FSDP
+
+    def _forge_materialize(self, module: nn.Module, fill: Fill, finish: Callable[[], object]) -> None:
+        self._deferred = (fill, finish)
+
+    @contextlib.contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        with enable_wrap(wrapper_cls=FullyShardedDataParallel, **self._wrapping_arguments()):
+            yield
+
+    def _wrapping_arguments(self) -> dict[str, Any]:
+        return {
+            "cpu_offload": self.cpu_offload,
+            "mixed_precision": self.mixed_precision_config,
+            "sharding_strategy": self.sharding_strategy,
+            "device_id": self.root_device,  # the parent passes its index, which a CPU does not have
+            **self.kwargs,
+        }
+
+    def _setup_model(self, model: nn.Module) -> nn.Module:
+        deferred, self._deferred = self._deferred, None
+        # A module stays sharded when a stage ends, also for the next Trainer.
+        wrapped = model if isinstance(model, FullyShardedDataParallel) else vars(model).get(_WRAPPER)
+        with support_for(self).together():
+            if wrapped is None:
+                wrapped = vars(model)[_WRAPPER] = self._wrap(model, deferred[0] if deferred else None)
+            if deferred:
+                fill, finish = deferred
+                fill(device=self.root_device)
+                finish()
+        vars(self.precision_plugin)["clip_grad_by_norm"] = self._clip_by_norm
+        return wrapped
+
+    def _wrap(self, model: nn.Module, fill: Fill | None) -> nn.Module:
+        arguments = self._wrapping_arguments()
+        policy = arguments.pop("auto_wrap_policy", None)
+        if not FullyShardedDataParallel.fsdp_modules(model):  # else `configure_model` has chosen the units
+            if self.world_size > 1:
+                ranks.copy_from_rank_zero(model, self.root_device)
+            units = {id(unit) for unit in choose_units(model)}
+            arguments["auto_wrap_policy"] = policy or CustomPolicy(lambda part: id(part) in units)
+        if fill is not None:
+            arguments["param_init_fn"] = lambda part: fill(
+                [*part.parameters(recurse=False), *part.buffers(recurse=False)], device=self.root_device
+            )
+        wrapped = FullyShardedDataParallel(model, **arguments)
+        # Given a wrapped model, the parent adds activation checkpointing, and warns of a policy that it cannot use.
+        given = self.kwargs
+        self.kwargs = {name: value for name, value in given.items() if name != "auto_wrap_policy"}
+        try:
+            return super()._setup_model(wrapped)
+        finally:
+            self.kwargs = given
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self.root_device.type != "cpu" or self._state_dict_type != "full":
+            return super().lightning_module_state_dict()
+        # The parent has FSDP move the full weights to the CPU and free the originals, which here are the same memory.
+        assert self.model is not None
+        with FullyShardedDataParallel.state_dict_type(self.model, StateDictType.FULL_STATE_DICT):
+            return self.model.state_dict()
+
+    def _clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        if len(self.optimizers) > 1:
+            raise StrategyError('FSDP1 clips the whole model at once. With several optimizers use "forge_fsdp2".')
+        assert isinstance(self.model, FullyShardedDataParallel)
+        self.model.clip_grad_norm_(clip_val)
+
+
+class ForgeFSDPStrategy(UnitByUnit, FSDPStrategy):
+    """FSDP1 whose units are filled one at a time and compiled one by one. Registered as "forge_fsdp".
+
+    Takes `FSDPStrategy`'s arguments. Without an `auto_wrap_policy`, the units are the model's repeated blocks.
+    """

@@ -1,0 +1,125 @@
+"""Turning a sharded model back into plain PyTorch on one rank, for as long as an export takes."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+
+from lightning_forge.common.compiled import uncompiled
+from lightning_forge.strategies import head_counts, internals
+
+_Parameters = defaultdict[int, dict[str, nn.Parameter]]  # by the `id` of their module
+
+# Hooks and instance-level forwards from these packages belong to the sharding, not to the model.
+_ENGINES = ("torch.distributed.", "deepspeed.", f"{__package__}.")
+
+
+@contextlib.contextmanager
+def gathered(module: nn.Module, *, wrapper: nn.Module, keep: bool, weights: bool) -> Iterator[nn.Module]:
+    """Gather the weights one tensor or unit at a time, and where `keep` is set make `module` plain with them.
+
+    Collective. `wrapper` is `module` as the strategy wrapped it. The module is changed in place, so that the
+    references it holds to its own parts stay right, and is restored on exit.
+    """
+    for part in wrapper.modules():
+        if isinstance(part, FSDPModule):
+            part.reshard()
+    full: _Parameters = defaultdict(dict)
+    with torch.no_grad():
+        for unit in FullyShardedDataParallel.fsdp_modules(wrapper):
+            _gather_unit(unit, full, keep=keep, weights=weights)
+        _gather_parameters(module, full, keep=keep, weights=weights)
+    if not keep:
+        yield module
+        return
+    with uncompiled(module), contextlib.ExitStack() as changes:
+        whole = head_counts.before_splitting(module)
+        for part in [part for part in module.modules() if internals.unwrapped(part) is part]:
+            changes.enter_context(_plain(part, full[id(part)], whole[id(part)]))
+        yield module
+
+
+def _gather_unit(unit: FullyShardedDataParallel, full: _Parameters, *, keep: bool, weights: bool) -> None:
+    summon = functools.partial(FullyShardedDataParallel.summon_full_params, recurse=False, writeback=False)
+    with summon(unit) if weights else contextlib.nullcontext():
+        for owner, name, shape, primary, primary_name in internals.flattened_parameters(unit):
+            if primary_name in full[id(primary)]:
+                full[id(owner)][name] = full[id(primary)][primary_name]
+                continue
+            value = getattr(owner, name)
+            full[id(owner)][name] = _on_cpu(value) if keep and weights else _without_data(shape, value)
+
+
+def _gather_parameters(module: nn.Module, full: _Parameters, *, keep: bool, weights: bool) -> None:
+    done: dict[int, nn.Parameter] = {}
+    for owner in module.modules():
+        if isinstance(owner, FullyShardedDataParallel):
+            continue
+        for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
+            if name in full[id(owner)]:
+                continue
+            if id(parameter) not in done:
+                done[id(parameter)] = _without_data(getattr(parameter, "ds_shape", parameter.shape), parameter)
+                if weights:
+                    with _whole(parameter) as value:
+                        if keep:
+                            done[id(parameter)] = _on_cpu(value)
+            full[id(owner)][name] = done[id(parameter)]
+        for name, buffer in owner.named_buffers(recurse=False):
+            if isinstance(buffer, DTensor):  # it stands in as a frozen parameter
+                full[id(owner)][name] = _on_cpu(buffer.full_tensor())
+
+
+@contextlib.contextmanager
+def _whole(parameter: nn.Parameter) -> Iterator[torch.Tensor]:
+    if isinstance(parameter, DTensor):
+        yield parameter.to(parameter.device_mesh.device_type).full_tensor()
+    elif hasattr(parameter, "ds_id"):
+        from deepspeed.runtime.zero import GatheredParameters
+
+        with GatheredParameters([parameter]):
+            yield parameter
+    else:
+        yield parameter
+
+
+def _on_cpu(value: torch.Tensor) -> nn.Parameter:
+    return nn.Parameter(value.detach().to("cpu", copy=True), requires_grad=False)
+
+
+def _without_data(shape: torch.Size, like: torch.Tensor) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=like.dtype, device="meta"), requires_grad=False)
+
+
+@contextlib.contextmanager
+def _plain(module: nn.Module, parameters: dict[str, nn.Parameter], counts: dict[str, int]) -> Iterator[None]:
+    cls, attributes = type(module), vars(module)
+    plain = internals.rebuilt_attributes(module, parameters, keep_hook=lambda hook: not _from_engine(hook)) | counts
+    if _from_engine(plain.get("forward")):
+        inner = getattr(plain.pop("forward"), "instance_forward", None)
+        plain.update({} if inner is None else {"forward": inner})
+    object.__setattr__(module, "__class__", internals.class_before_sharding(module))
+    object.__setattr__(module, "__dict__", plain)
+    try:
+        for name, value in (*module.named_buffers(recurse=False, remove_duplicate=False), *plain.items()):
+            if isinstance(value, torch.Tensor) and not value.is_meta:
+                setattr(module, name, value.cpu())
+        if isinstance(plain.get("_device"), torch.device):  # what `LightningModule.device` returns
+            plain["_device"] = torch.device("cpu")
+        yield
+    finally:
+        object.__setattr__(module, "__dict__", attributes)
+        object.__setattr__(module, "__class__", cls)
+
+
+def _from_engine(function: Any) -> bool:
+    function = getattr(function, "hook", function)  # load_state_dict hooks are stored in a wrapper
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__module__", "")).startswith(_ENGINES)

@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from tests.strategies.cluster import Cluster
+
+ACCELERATORS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def running(size, accelerator, tmp_path_factory):
+    if accelerator == "cuda" and torch.cuda.device_count() < size:
+        pytest.skip(f"needs {size} CUDA devices")
+    cluster = Cluster(size, accelerator, tmp_path_factory.mktemp("ranks"))
+    yield cluster
+    cluster.stop()
+
+
+@pytest.fixture(scope="module", params=ACCELERATORS)
+def two_ranks(request, tmp_path_factory):
+    yield from running(2, request.param, tmp_path_factory)
+
+
+@pytest.fixture(scope="module", params=ACCELERATORS)
+def four_ranks(request, tmp_path_factory):
+    yield from running(4, request.param, tmp_path_factory)

@@ -1,0 +1,91 @@
+import json
+import os
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from lightning_forge import Compile, Export, ForgeDeepSpeedStrategy, MetaInit, StrategyError, check_strategy
+from tests.strategies import models
+from tests.strategies.runs import (
+    all_three,
+    assert_all_three_work,
+    assert_file_is,
+    assert_same_training,
+    checkpoints,
+    eager,
+    fit,
+)
+
+pytestmark = pytest.mark.deepspeed
+
+GRAPHS = []
+
+
+def counting_backend(graph, inputs):
+    GRAPHS.append(graph)
+    return graph.forward
+
+
+def zero(stage):
+    return partial(ForgeDeepSpeedStrategy, stage=stage, logging_batch_size_per_gpu=4, reduce_bucket_size=10_000)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_all_three(two_ranks, stage):
+    assert_all_three_work(two_ranks.run(fit, zero(stage), all_three(fullgraph=True), seed_by_rank=True))
+
+
+def test_stage_3_initializes_and_exports(two_ranks):
+    runs = two_ranks.run(fit, zero(3), [MetaInit(), Export("model.onnx")], seed_by_rank=True)
+    expected, module = eager()
+    assert_same_training(runs, expected)
+    assert_file_is(module)
+    assert runs[0].held < 0.52 * expected.held
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_checkpoints_resume_and_load_into_one_process(two_ranks, stage):
+    callbacks = [MetaInit(), Export("model.onnx", weights="best"), checkpoints(monitor="val_loss", mode="max")]
+    two_ranks.run(fit, zero(stage), callbacks, enable_checkpointing=True, max_epochs=2)
+    assert_file_is(eager()[1])
+    runs = two_ranks.run(fit, zero(stage), [MetaInit()], ckpt_path="checkpoints/epoch=0.ckpt", max_epochs=2)
+    assert_same_training(runs, eager(max_epochs=2)[0], skip=models.STEPS)
+
+
+def fit_with_section(section, callbacks):
+    GRAPHS.clear()
+    config = {
+        "zero_optimization": {"stage": 2, "reduce_bucket_size": 10_000},
+        "zero_allow_untested_optimizer": True,
+        "train_micro_batch_size_per_gpu": 4,
+        "compile": section,
+    }
+    strategy = ForgeDeepSpeedStrategy(config=config)
+    assert config["compile"] == section
+    assert "compile" not in strategy.config
+    return fit(lambda: strategy, callbacks), len(GRAPHS)
+
+
+@pytest.mark.parametrize(("enabled", "callbacks"), [(True, []), (True, [Compile()]), (False, [])])
+def test_the_compile_section(two_ranks, enabled, callbacks):
+    section = {"enabled": enabled, "backend": f"{__name__}.counting_backend", "kwargs": {"fullgraph": True}}
+    results = two_ranks.run(fit_with_section, section, callbacks)
+    assert_same_training([run for run, _ in results], eager()[0])
+    assert [bool(graphs) for _, graphs in results] == [enabled] * 2
+
+
+def refusals():
+    Path(f"zero{os.environ['RANK']}.json").write_text(json.dumps({"compile": {"kwargs": {"backend": "x"}}}))
+    with pytest.raises(ValueError, match="backend"):
+        ForgeDeepSpeedStrategy(config=f"zero{os.environ['RANK']}.json")
+    with pytest.raises(StrategyError, match=r"ForgeDeepSpeedStrategy.*ZeRO-3.*forge_fsdp2"):
+        fit(zero(3), [Compile(backend="eager")])
+    with pytest.raises(StrategyError, match="forge_deepspeed"):
+        check_strategy("deepspeed")
+    with pytest.raises(StrategyError, match='regions="blocks"'):
+        check_strategy("forge_deepspeed", regions="steps")
+
+
+def test_what_is_refused(two_ranks):
+    two_ranks.run(refusals)
