@@ -1,0 +1,99 @@
+"""Example calls, as users write them and as a run's batches produce them."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lightning_forge.common.arguments import import_object
+from lightning_forge.exporter import trees
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """The arguments of one call."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the tensors, uncopied, by their place in the call: "0", "1.mask", "attention_mask"."""
+        return {".".join(map(str, path[1:])): tensor for path, tensor in trees.tensors(self._tree())}
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Call":
+        """Return a copy in which `function` has replaced each tensor, in the order of `tensors`."""
+        return Call(*trees.map_tensors(function, self._tree()))
+
+    def snapshot(self) -> "Call":
+        """Return a copy whose tensors are detached and in CPU memory of their own."""
+        return self.map(lambda tensor: tensor.detach().to("cpu", copy=True))
+
+    def _tree(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return tuple(self.args), dict(self.kwargs)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Observed:
+    """Real calls of one method.
+
+    Attributes:
+        calls: A few calls. Those whose tensors are not the first one's by name and rank are ignored.
+        varied: The axes whose size differed between batches, by the keys of `Call.tensors`.
+    """
+
+    calls: Sequence[Call]
+    varied: Mapping[str, Collection[int]] = dataclasses.field(default_factory=dict)
+
+
+def check_example(argument: str, value: object) -> None:
+    """Raise unless `value` is None, an example call, a function that returns one, or the import path of either."""
+    if isinstance(value, str):
+        value = import_object(argument, value)
+    if value is not None and not callable(value) and not trees.has_tensors(value):
+        raise TypeError(
+            f"`{argument}` holds no tensor: {value!r:.80}. Give a tensor, a tuple of positional arguments, a dict of "
+            "keyword arguments, or a function that returns one (in YAML, its import path)."
+        )
+
+
+def evaluate(argument: str, value: Any) -> Any:
+    """Import `value` if it is an import path, and call it if it is a function."""
+    if isinstance(value, str):
+        value = import_object(argument, value)
+    return value() if callable(value) and not trees.has_tensors(value) else value
+
+
+def as_call(argument: str, value: Any, signature: inspect.Signature) -> Call:
+    """Read `value` as a call that fits `signature`, or raise `TypeError`."""
+    value = evaluate(argument, value)
+    errors = []
+    for call in _readings(value):
+        try:
+            signature.bind(*call.args, **call.kwargs)
+        except TypeError as error:
+            errors.append(error)
+        else:
+            return call
+    raise TypeError(
+        f"`{argument}` does not fit the method's arguments ({', '.join(signature.parameters)}): {errors[0]}. "
+        "A tuple or list holds positional arguments, and a dict keyword arguments."
+    )
+
+
+def _readings(value: Any) -> list[Call]:
+    """The ways to read an example, the documented one first."""
+    if isinstance(value, Call):
+        return [value]
+    whole = Call((value,))
+    if isinstance(value, Mapping):
+        return [Call((), dict(value)), whole]
+    if not isinstance(value, tuple | list):
+        return [whole]
+    spread = Call(tuple(value))
+    if hasattr(value, "_fields"):
+        return [whole, spread]
+    if value and isinstance(value[-1], Mapping):
+        return [Call(tuple(value[:-1]), dict(value[-1])), spread, whole]
+    return [spread, whole]

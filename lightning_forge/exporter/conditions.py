@@ -1,0 +1,152 @@
+"""Reading the symbolic conditions that `torch.export` records, and spelling them out in a format's own operations."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import sympy
+
+from lightning_forge.exporter import internals
+from lightning_forge.exporter.axes import Axes
+from lightning_forge.exporter.interface import identifier
+from lightning_forge.exporter.limits import Limit, Sizes
+
+# For each kind of sympy expression, the operation that a format has to supply.
+_OPERATIONS = {
+    "Add": "add",
+    "Mul": "mul",
+    "FloorDiv": "floor_divide",
+    "CleanDiv": "floor_divide",
+    "Mod": "remainder",
+    "PythonMod": "remainder",
+    "Max": "maximum",
+    "Min": "minimum",
+    "Equality": "eq",
+    "Unequality": "ne",
+    "LessThan": "le",
+    "StrictLessThan": "lt",
+    "GreaterThan": "ge",
+    "StrictGreaterThan": "gt",
+    "And": "logical_and",
+    "Or": "logical_or",
+    "Not": "logical_not",
+}
+_BOUNDS = (sympy.Le, sympy.Lt, sympy.Ge, sympy.Gt)
+_FAR = [(1 << power) + offset for power in range(9, 25) for offset in (0, 1, 13)]
+
+
+def read_limits(guards: Iterable[internals.Guard], symbols: Mapping[Any, str], axes: Axes, base: Sizes) -> list[Limit]:
+    """Return the guards that some size breaks. `symbols` names the trace's symbols, and `base` meets every guard."""
+    renamed = {symbol: _symbol(name) for symbol, name in symbols.items()}
+    merged: dict[Any, internals.Guard] = {}
+    for guard in guards:
+        if guard.condition.free_symbols <= renamed.keys():
+            condition = guard.condition.xreplace(renamed)
+            if condition.free_symbols and (condition not in merged or guard.is_branch > merged[condition].is_branch):
+                merged[condition] = guard
+    limits: dict[str, Limit] = {}
+    for condition, guard in merged.items():
+        if (limit := _limit(condition, guard, axes, base)) and (limit.text not in limits or limit.firm):
+            limits[limit.text] = limit
+    return list(limits.values())
+
+
+def essential(limits: list[Limit]) -> list[Limit]:
+    """Leave out the limits on one axis that a bound among the others implies."""
+
+    def implies(bound: Any, other: Any) -> bool:
+        if not (isinstance(bound, sympy.Le | sympy.Ge) and bound.lhs.is_Symbol and other.free_symbols == {bound.lhs}):
+            return False
+        holds, edge = _function(other, [bound.lhs.name]), int(bound.rhs)
+        if isinstance(bound, sympy.Le):
+            return edge <= 1 << 13 and all(map(holds, range(1, edge + 1)))
+        return all(map(holds, [*range(edge, edge + 512), *(size for size in _FAR if size > edge)]))
+
+    kept = [limit for limit in limits if limit.condition is not None]
+    for limit in list(kept):
+        if any(other is not limit and implies(other.condition, limit.condition) for other in kept):
+            kept.remove(limit)
+    return kept
+
+
+def spell(condition: Any, axes: Axes, emit: Callable[..., Any]) -> Any:
+    """Build `condition` from `emit("size", input, axis)`, `emit("constant", n)` and `emit(operation, *operands)`."""
+    slots = {_symbol(name): group[0] for name, group in axes.groups.items()}
+
+    def build(node: Any) -> Any:
+        if node.is_Symbol:
+            return emit("size", *slots[node])
+        if node.is_Integer:
+            return emit("constant", int(node))
+        if node.is_Pow:
+            return functools.reduce(functools.partial(emit, "mul"), [build(node.base)] * int(node.exp))
+        operation, operands = _OPERATIONS[type(node).__name__], [build(each) for each in node.args]
+        if len(operands) == 1:
+            return emit(operation, *operands)
+        return functools.reduce(functools.partial(emit, operation), operands)
+
+    return build(condition)
+
+
+def _limit(condition: Any, guard: internals.Guard, axes: Axes, base: Sizes) -> Limit | None:
+    names = [name for name in base if _symbol(name) in condition.free_symbols]
+    holds = _function(condition, [_symbol(name).name for name in names])
+    landmarks = {*base.values(), *(abs(int(each)) for each in condition.atoms(sympy.Integer))}
+    samples = sorted({*range(1, 512), *_FAR, *(max(1, mark + step) for mark in landmarks for step in (-1, 0, 1))})
+    nearest, endless = [], False
+    for name in names:
+
+        def holds_at(size: int, name: str = name) -> bool:
+            return holds(*(size if each == name else base[each] for each in names))
+
+        broken = [size for size in samples if not holds_at(size)]
+        endless |= sum(size >= _FAR[-6] for size in broken) > 1
+        below, above = [size for size in broken if size < base[name]], [size for size in broken if size > base[name]]
+        edges = [_edge(holds_at, base[name], size) for size in (*below[-1:], *above[:1])]
+        nearest += [{name: size} for size in edges]
+        if len(names) == 1 and isinstance(condition, _BOUNDS) and len(edges) == 1:
+            beyond = [size for size in samples if (size <= edges[0] if below else size >= edges[0])]
+            if broken == beyond:
+                condition = _symbol(name) >= edges[0] + 1 if below else _symbol(name) <= edges[0] - 1
+    if not nearest and not guard.is_branch:
+        return None
+    return Limit(
+        text=internals.as_python(condition)[0],
+        places=guard.places,
+        excludes=lambda tensors: not holds(*map(axes.sizes(tensors).get, names)),
+        firm=guard.is_branch and endless,
+        nearest=nearest,
+        condition=condition if _can_spell(condition) else None,
+    )
+
+
+def _edge(holds_at: Callable[[int], bool], good: int, bad: int) -> int:
+    """A size that breaks the condition, next to one that does not."""
+    while abs(good - bad) > 1:
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if holds_at(middle) else (good, middle)
+    return bad
+
+
+def _function(condition: Any, names: list[str]) -> Callable[..., bool]:
+    source, functions = internals.as_python(condition)
+    function = eval(f"lambda {', '.join(names)}: {source}", functions)
+
+    def holds(*sizes: int) -> bool:
+        try:
+            return bool(function(*sizes))
+        except ArithmeticError:
+            return False
+
+    return holds
+
+
+def _can_spell(node: Any) -> bool:
+    if node.is_Symbol or node.is_Integer:
+        return True
+    known = (node.exp.is_Integer and node.exp > 0) if node.is_Pow else type(node).__name__ in _OPERATIONS
+    return bool(known) and all(map(_can_spell, node.args))
+
+
+def _symbol(name: str) -> Any:
+    return sympy.Symbol(identifier(name), integer=True, positive=True)

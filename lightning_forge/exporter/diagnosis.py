@@ -1,0 +1,122 @@
+"""Saying where in the user's code something happened, and keeping the exporters' own chatter out of the way."""
+
+import contextlib
+import dataclasses
+import io
+import linecache
+import logging
+import os
+import re
+import sys
+import sysconfig
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator
+
+import torch
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_MACHINERY = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+_INSTALLED = re.compile(r"[\\/](?:site|dist)-packages[\\/](\w+)")
+_TOOLS = {"onnxscript", "onnx_ir", "onnx", "onnxruntime", "sympy", "lightning", "pytorch_lightning"}
+_NOISY_LOGGERS = ("torch", "onnxscript", "onnx_ir")
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """A line of source."""
+
+    file: str
+    line: int
+
+    @property
+    def short(self) -> str:
+        """The place without its folder, which is all that may go into an exported file."""
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    def __str__(self) -> str:
+        source = linecache.getline(self.file, self.line).strip()
+        return f"{self.file}:{self.line}" + (f" (`{source}`)" if source else "")
+
+
+def is_model_code(file: str) -> bool:
+    """Whether `file` belongs to the user or to a model library, rather than to torch or an exporter."""
+    if file.startswith(_MACHINERY) or file.startswith(("<frozen", "<eval_with_key")):
+        return False
+    installed = _INSTALLED.search(file)
+    return installed[1] not in _TOOLS if installed else not file.startswith(_STANDARD_LIBRARY)
+
+
+def model_frames(places: Iterable[Place]) -> tuple[Place, ...]:
+    """From a stack, outermost first, pick the model's innermost line, and the user's own that led there."""
+    stack = list(places)
+    entry = max(
+        (
+            index
+            for index, place in enumerate(stack)
+            if place.file.endswith("targets.py") and not is_model_code(place.file)
+        ),
+        default=-1,
+    )
+    inside = [place for place in stack[entry + 1 :] if is_model_code(place.file)]
+    own = [place for place in inside if not _INSTALLED.search(place.file)]
+    return tuple(dict.fromkeys([*inside[-1:], *own[-1:]]))
+
+
+def here() -> tuple[Place, ...]:
+    """Return the model's lines that are running now."""
+    stack = [Place(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
+    return model_frames(stack[::-1])
+
+
+def in_trace(text: str) -> tuple[Place, ...]:
+    """Return the model's lines in a formatted stack trace."""
+    return model_frames(Place(file, int(line)) for file, line in re.findall(r'File "(.+?)", line (\d+)', text))
+
+
+def at(places: Iterable[Place]) -> str:
+    """Return " at file:line (`source`)", or "" for no place."""
+    listed = ", called from ".join(map(str, places))
+    return f" at {listed}" if listed else ""
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """Return `error` and what it was raised from, the root cause last."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def origin(error: BaseException) -> tuple[Place, ...]:
+    """Return the model's lines at which `error` was raised."""
+    for cause in causes(error)[::-1]:
+        stack = [Place(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(cause.__traceback__)]
+        if places := model_frames(stack):
+            return places
+    return ()
+
+
+def summary(error: BaseException) -> str:
+    """Return the root cause of `error` on one line."""
+    cause = causes(error)[-1]
+    lines = [line.strip() for line in str(cause).splitlines() if line.strip()] or [""]
+    line = lines[-1] if "TorchScript" in lines[0] else lines[0]  # which puts a traceback first
+    return f"{type(cause).__name__}: {line[:400].rstrip('.')}"
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Silence the warnings, logs and graph dumps of torch's exporters. What matters in them is checked directly."""
+    loggers = [
+        logger
+        for name, logger in list(logging.root.manager.loggerDict.items())
+        if isinstance(logger, logging.Logger) and name.partition(".")[0] in _NOISY_LOGGERS and logger.level
+    ]
+    with contextlib.ExitStack() as stack:
+        for logger in {*loggers, *map(logging.getLogger, _NOISY_LOGGERS)}:
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        yield

@@ -1,0 +1,93 @@
+"""Running the unswapped model, whose outputs every file is compared with."""
+
+import contextlib
+import dataclasses
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_forge.exporter import devices, internals, precision, state
+from lightning_forge.exporter.interface import Interface, Tensors, on
+
+
+@dataclasses.dataclass(frozen=True)
+class Eager:
+    """A borrowed model, with the device and dtype in which it gives reference outputs."""
+
+    module: nn.Module
+    device: torch.device
+    dtype: torch.dtype
+    autocast: bool = False
+    fake: Any = None  # the mode of its weights, if they are fake
+
+    @contextlib.contextmanager
+    def ready(self) -> Iterator[None]:
+        """Put the model in place. The other methods are for use inside this block."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(precision.placed(self.module, self.device, self.dtype, wide_norms=False))
+            stack.enter_context(state.default_dtype(self.dtype))
+            stack.enter_context(devices.full_precision())
+            stack.enter_context(torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast))
+            yield
+
+    @property
+    def accuracy(self) -> torch.dtype:
+        """The narrowest dtype that the reference computes in."""
+        return torch.bfloat16 if self.autocast else self.dtype
+
+    def run(self, interface: Interface, tensors: Tensors) -> Tensors:
+        """Return the outputs on the CPU. Whatever the call leaves in the model is forgotten."""
+        with state.scratch(self.module):
+            return self.call(interface, tensors)[0]
+
+    def attempt(self, interface: Interface, tensors: Tensors) -> Tensors | None:
+        """Like `run`, for inputs that may be invalid: None if the model refuses them."""
+        try:
+            with BoundsCheck() if self.device.type != "cpu" else contextlib.nullcontext():
+                return self.run(interface, tensors)
+        except Exception:
+            return None
+
+    def call(self, interface: Interface, tensors: Tensors, left_out: list[str] | None = None) -> tuple[Tensors, float]:
+        """Return the outputs and the milliseconds that they took. The call may leave state in the model."""
+        inputs = on(tensors, self.device, self.dtype)
+        call = interface.bind(inputs if self.fake is None else map(self.fake.from_tensor, inputs))
+        owner = self.module.get_submodule(interface.target.owner_name)
+        with warnings.catch_warnings(action="ignore"), self.fake or contextlib.nullcontext():
+            start = time.perf_counter()
+            result = interface.target.invoke(owner, call)
+            outputs = {name: each.detach().cpu() for name, each in interface.outputs(result, left_out).items()}
+        return outputs, (time.perf_counter() - start) * 1000
+
+
+class BoundsCheck(internals.TorchDispatchMode):
+    """Raises `IndexError` for an index out of range. A GPU would assert, and be lost to the training run."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        for index, low, size in _indices(func.overloadpacket.__name__.strip("_"), args):
+            if index.numel() and not low <= int(index.min()) <= int(index.max()) < size:
+                raise IndexError(f"{func} was given an index outside an axis of size {size}")
+        return func(*args, **(kwargs or {}))
+
+
+def _indices(op: str, args: Sequence[Any]) -> Iterator[tuple[Tensor, int, int]]:
+    """Each index argument of an op, with the lowest value that it may have and the size that it indexes."""
+    if op.startswith("embedding"):
+        yield args[1], 0, args[0].shape[0]
+    elif op.startswith(("gather", "scatter", "index_select", "index_add", "index_copy", "index_fill")):
+        yield args[2], 0, args[0].shape[args[1]] if args[0].ndim else 1
+    elif op.startswith("nll_loss") and op.endswith("forward"):
+        yield args[1][args[1] != args[4]], 0, args[0].shape[min(1, args[0].ndim - 1)]
+    elif op in ("index", "index_put"):
+        axis = 0
+        for index in args[1]:
+            is_mask = index is not None and index.dtype == torch.bool
+            if index is not None and not is_mask:
+                yield index, -args[0].shape[axis], args[0].shape[axis]
+            axis += index.ndim if is_mask else 1

@@ -1,0 +1,127 @@
+"""Writing ONNX files one weight at a time, and reading what they declare.
+
+Protobuf would hold the weights twice more: once in the message, and once serialized.
+"""
+
+import glob
+import hashlib
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnx
+import torch
+from onnxscript import ir
+
+from lightning_forge.exporter.formats import Declared
+from lightning_forge.exporter.publishing import data_name
+
+ONE_FILE_BYTES = 2**31 - 2**20  # protobuf's limit, with a margin
+
+_SMALL = 1024  # shape inference has to be able to read the smallest tensors
+_PAGE = 1 << 16  # data at such an offset can be mapped into memory on every system
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in ModelProto, GraphProto and TensorProto
+_FLOATS = {
+    onnx.TensorProto.FLOAT16: torch.float16,
+    onnx.TensorProto.BFLOAT16: torch.bfloat16,
+    onnx.TensorProto.FLOAT: torch.float32,
+    onnx.TensorProto.DOUBLE: torch.float64,
+}
+
+Weights = list[tuple[onnx.TensorProto, Any]]
+
+
+def save(model: ir.Model, file: str) -> tuple[str, dict[str, str]]:
+    """Write one file if the model fits, and else a data file too. Returns the checksums of both. Empties `model`."""
+    weights: Weights = []
+    for name, value in list(model.graph.initializers.items()):
+        if (tensor := value.const_value) is not None and tensor.nbytes > _SMALL:
+            weights.append(
+                (onnx.TensorProto(name=name, data_type=int(tensor.dtype), dims=tensor.shape.numpy()), tensor)
+            )  # type: ignore[arg-type]
+            del model.graph.initializers[name]
+    proto = ir.to_proto(model)
+    for earlier in glob.glob(os.path.join(glob.escape(os.path.dirname(file)), "*.data")):
+        os.remove(earlier)
+    if proto.ByteSize() + sum(header.ByteSize() + tensor.nbytes + 16 for header, tensor in weights) <= ONE_FILE_BYTES:
+        return _write(file, _with_weights(proto, weights)), {}
+    unnamed = f"{file}.data"
+    sha256 = _write(unnamed, _as_data(weights))
+    name = data_name(file, sha256)
+    os.replace(unnamed, os.path.join(os.path.dirname(file), name))
+    for header, _ in weights:
+        header.external_data.add(key="location", value=name)
+        proto.graph.initializer.append(header)
+    return _write(file, [proto.SerializeToString()]), {name: sha256}
+
+
+def inspect(file: str) -> Declared:
+    """Read the dtype, the free axes, the opset and the names of the data files."""
+    model = onnx.load(file, format="protobuf", load_external_data=False)
+    graph = model.graph
+    kinds = [each.type.tensor_type.elem_type for each in graph.input] + [each.data_type for each in graph.initializer]
+    floats = [_FLOATS[kind] for kind in kinds if kind in _FLOATS]
+    free = [
+        (each.name, axis)
+        for each in graph.input
+        for axis, size in enumerate(each.type.tensor_type.shape.dim)
+        if not size.HasField("dim_value")
+    ]
+    data = {entry.value for each in graph.initializer for entry in each.external_data if entry.key == "location"}
+    opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), None)
+    narrowest = min(floats, key=lambda dtype: dtype.itemsize, default=torch.float32)
+    first_input = next((_FLOATS[kind] for kind in kinds[: len(graph.input)] if kind in _FLOATS), None)
+    return Declared(first_input or narrowest, tuple(free), opset, tuple(sorted(data)))
+
+
+def _write(file: str, chunks: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    with open(file, "wb") as writer:
+        for chunk in chunks:
+            writer.write(chunk)
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _with_weights(proto: onnx.ModelProto, weights: Weights) -> Iterator[Any]:
+    """The bytes of the model with the weights as further initializers of its graph."""
+    graph = proto.graph.SerializeToString()
+    proto.ClearField("graph")
+    heads = [header.SerializeToString() + _field(_RAW_DATA, tensor.nbytes) for header, tensor in weights]
+    heads = [
+        _field(_INITIALIZER, len(head) + tensor.nbytes) + head for head, (_, tensor) in zip(heads, weights, strict=True)
+    ]
+    size = len(graph) + sum(map(len, heads)) + sum(tensor.nbytes for _, tensor in weights)
+    yield proto.SerializeToString() + _field(_GRAPH, size) + graph
+    for head, (_, tensor) in zip(heads, weights, strict=True):
+        yield head
+        yield _bytes(tensor)
+
+
+def _as_data(weights: Weights) -> Iterator[Any]:
+    """The bytes of a data file. Notes in each header where its tensor is."""
+    offset = 0
+    for header, tensor in weights:
+        padding = -offset % (_PAGE if tensor.nbytes > 16 * _PAGE else 64)
+        header.data_location = onnx.TensorProto.EXTERNAL
+        header.external_data.add(key="offset", value=str(offset + padding))
+        header.external_data.add(key="length", value=str(tensor.nbytes))
+        yield bytes(padding)
+        yield _bytes(tensor)
+        offset += padding + tensor.nbytes
+
+
+def _bytes(tensor: Any) -> Any:
+    array = tensor.numpy()
+    in_place = array.flags.c_contiguous and array.nbytes == tensor.nbytes and sys.byteorder == "little"
+    return array.reshape(-1).view("uint8") if in_place else tensor.tobytes()
+
+
+def _field(number: int, length: int) -> bytes:
+    """The tag and the length, as a varint, that come before a message or a string of bytes."""
+    encoded = [number << 3 | 2]
+    while length > 0x7F:
+        encoded.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*encoded, length])

@@ -1,0 +1,142 @@
+"""The evidence that an export leaves: in memory, and as JSON beside the file."""
+
+import dataclasses
+import json
+import math
+import os
+from typing import Any, Self
+
+from lightning_forge.common.files import PathLike, is_local, resolve
+from lightning_forge.errors import ExportError
+from lightning_forge.exporter.swaps import Swap
+
+FORMAT_VERSION = 1
+REPORT_SUFFIX = ".json"
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorSpec:
+    """An input or output of the file. A free axis has its name in `shape`."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportReport:
+    """What was written, and how well it matches the model.
+
+    Attributes:
+        path: The file.
+        passed: Whether the file matched the model on every check.
+        device: Where the file really ran: "cpu", or "cuda:0" and so on.
+        format: "onnx", "pt2" or "torchscript".
+        provider: The ONNX Runtime provider that ran it, or the PyTorch runtime.
+        method: The method that the file stands for.
+        dtype: The dtype of its weights and float inputs.
+        opset: The ONNX opset that the file declares.
+        inputs: Its inputs, in order.
+        outputs: Its outputs, in order.
+        limits: Conditions on the input sizes, outside which the file raises.
+        errors: For each output, the largest error as a fraction of the output's scale.
+        tolerance: The largest error that passes.
+        checks: The inputs on which the file was compared with the model.
+        failures: Why the file did not pass.
+        swaps: The layers that were replaced.
+        latency_ms: One call of the file, on the inputs of the repeated check.
+        eager_latency_ms: The same call of the model.
+        size_bytes: The size of the file and its external data.
+        sha256: The checksum of the file.
+        external_data: The checksum of each data file, by its name.
+        versions: The packages that wrote or ran the file.
+        notes: What was left out or done another way, and why.
+    """
+
+    path: str
+    passed: bool
+    device: str
+    format: str = ""
+    provider: str = ""
+    method: str = ""
+    dtype: str = ""
+    opset: int | None = None
+    inputs: tuple[TensorSpec, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
+    limits: tuple[str, ...] = ()
+    errors: dict[str, float] = dataclasses.field(default_factory=dict)
+    tolerance: float = 0.0
+    checks: tuple[str, ...] = ()
+    failures: tuple[str, ...] = ()
+    swaps: tuple[Swap, ...] = ()
+    latency_ms: float | None = None
+    eager_latency_ms: float | None = None
+    size_bytes: int = 0
+    sha256: str = ""
+    external_data: dict[str, str] = dataclasses.field(default_factory=dict)
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def axes(self) -> dict[str, dict[int, str]]:
+        """The free axes of each input, with their names."""
+        return {
+            spec.name: {axis: size for axis, size in enumerate(spec.shape) if isinstance(size, str)}
+            for spec in self.inputs
+        }
+
+    def __str__(self) -> str:
+        verdict = "matches" if self.passed else "DOES NOT MATCH"
+        lines = [
+            f"{self.path} ({self.size_bytes / 1e6:.3g} MB) {verdict} {self.method} on {self.device} ({self.provider})",
+            f"{_listed(self.inputs)} -> {_listed(self.outputs)}",
+        ]
+        if self.errors:
+            worst = max(self.errors.values())
+            lines.append(f"{len(self.checks)} checks, largest error {worst:.1e} (tolerance {self.tolerance:.0e})")
+        if self.errors and self.latency_ms is not None and self.eager_latency_ms is not None:
+            lines[-1] += f"; {self.latency_ms:.3g} ms a call, eager {self.eager_latency_ms:.3g} ms"
+        if self.swaps:
+            lines.append(f"swapped {_listed(self.swaps, 1)}")
+        if self.limits:
+            lines.append(f"requires {_listed(self.limits)}")
+        return "\n  ".join([*lines, *self.failures[:3], *self.notes])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the report as plain JSON data. An error that is not finite becomes None."""
+        data = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), "axes": self.axes}
+        data["errors"] = {name: error if math.isfinite(error) else None for name, error in self.errors.items()}
+        return dict(json.loads(json.dumps(data)))
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Read the report of the exported file `path`. The path of the report itself serves too."""
+        exported = str(path).removesuffix(REPORT_SUFFIX)
+        filesystem, inner = resolve(exported)
+        try:
+            data = json.loads(
+                filesystem.cat_file((os.path.realpath(inner) if is_local(exported) else inner) + REPORT_SUFFIX)
+            )
+            if data["format_version"] > FORMAT_VERSION:
+                raise ValueError(f"it has format version {data['format_version']}; upgrade lightning-forge")
+            return cls._from_dict(data | {"path": exported})
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ExportError(f"Could not read the export report {exported}{REPORT_SUFFIX}: {error}") from error
+
+    @classmethod
+    def _from_dict(cls, data: dict[str, Any]) -> Self:
+        values = {field.name: data[field.name] for field in dataclasses.fields(cls) if field.name in data}
+        for side in ("inputs", "outputs"):
+            values[side] = [TensorSpec(each["name"], each["dtype"], tuple(each["shape"])) for each in data[side]]
+        values["swaps"] = [Swap(**each) for each in data["swaps"]]
+        values["errors"] = {name: math.inf if error is None else error for name, error in data["errors"].items()}
+        frozen: dict[str, Any] = {key: tuple(each) if isinstance(each, list) else each for key, each in values.items()}
+        return cls(**frozen)
+
+
+def _listed(items: tuple[object, ...], most: int = 4) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
