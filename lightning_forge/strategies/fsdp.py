@@ -11,7 +11,7 @@ from torch.distributed.fsdp.wrap import CustomPolicy, enable_wrap
 from torch.optim import Optimizer
 
 from lightning_forge.errors import StrategyError
-from lightning_forge.strategies import compatibility, ranks
+from lightning_forge.strategies import compatibility, ranks, scalars
 from lightning_forge.strategies.mixin import Fill
 from lightning_forge.strategies.namespaces import ForEitherNamespace
 from lightning_forge.strategies.support import support_for
@@ -68,6 +68,11 @@ class UnitByUnit(ForEitherNamespace, _Parent):
 
     def _wrap(self, model: nn.Module, fill: Fill | None) -> nn.Module:
         arguments = self._wrapping_arguments()
+        if "ignored_states" not in arguments and (names := list(scalars.parameters_in(model))):
+            raise StrategyError(
+                f"FSDP1 cannot shard a parameter with no axes: {', '.join(names)}. "
+                'Give it the shape (1,), or use `strategy="forge_fsdp2"`.'
+            )
         policy = arguments.pop("auto_wrap_policy", None)
         if not FullyShardedDataParallel.fsdp_modules(model):  # else `configure_model` has chosen the units
             if self.world_size > 1:

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from lightning_forge.common.arguments import flag, float_dtype
 from lightning_forge.common.selection import as_patterns
 from lightning_forge.errors import StrategyError
-from lightning_forge.strategies import ranks
+from lightning_forge.strategies import ranks, scalars
 from lightning_forge.strategies.fsdp2_root import Root, root_of
 from lightning_forge.strategies.namespaces import ForEitherNamespace
 from lightning_forge.strategies.recomputing import recompute
@@ -70,6 +70,7 @@ class FullyShard(ForEitherNamespace, _Parent):
         super().__init__(data_parallel_size=data_parallel_size, tensor_parallel_size=tensor_parallel_size, **kwargs)
         self._units = as_patterns("units", units)
         self._replicas = replicas
+        self._hooks = contextlib.ExitStack()
         self._recompute = flag("activation_checkpointing", activation_checkpointing)
         self._reshard = flag("reshard_after_forward", reshard_after_forward)
         self._policy = MixedPrecisionPolicy(
@@ -97,7 +98,8 @@ class FullyShard(ForEitherNamespace, _Parent):
     def forge_shard(self, module: nn.Module) -> None:
         if _is_sharded(module):
             return
-        shard = functools.partial(fully_shard, mesh=self._sharding_mesh(), mp_policy=self._policy)
+        mesh, whole = self._sharding_mesh(), set(scalars.parameters_in(module).values())
+        shard = functools.partial(fully_shard, mesh=mesh, mp_policy=self._policy, ignored_params=whole)
         inside_own = {id(part) for own in module.modules() if isinstance(own, FSDPModule) for part in own.modules()}
         for unit in choose_units(module, self._units):
             if id(unit) not in inside_own:
@@ -125,6 +127,11 @@ class FullyShard(ForEitherNamespace, _Parent):
         vars(self.precision_plugin)["clip_grad_by_norm"] = _clip_by_norm
         with _as_if_configured(module):
             super().setup(trainer)
+        scalars.average_gradients(module, self.device_mesh["data_parallel"].get_group(), self._hooks)
+
+    def teardown(self) -> None:
+        self._hooks.close()
+        super().teardown()
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         own_slices = load_full_checkpoint(self, checkpoint_path, *args, **kwargs)

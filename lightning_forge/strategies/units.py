@@ -16,7 +16,6 @@ def choose_units(module: nn.Module, patterns: Sequence[Pattern] = ()) -> list[nn
     One that shares a parameter with the rest of the model is left out. Its parameters then belong to the unit around
     it, at worst the whole model, which keeps the tie.
     """
-    _refuse_scalars(module)
     try:
         candidates = select(module, patterns, "units") if patterns else repeated_blocks(module)
     except ValueError as error:
@@ -41,10 +40,3 @@ def _is_closed(unit: nn.Module, module: nn.Module, uses: Counter[int]) -> bool:
     # A block that is itself listed several times shares its weights with nothing else.
     listed = sum(part is unit for _, part in module.named_modules(remove_duplicate=False))
     return all(uses[key] == count * listed for key, count in inside.items())
-
-
-def _refuse_scalars(module: nn.Module) -> None:
-    if scalars := [name for name, parameter in module.named_parameters() if parameter.ndim == 0]:
-        raise StrategyError(
-            f"FSDP cannot shard a parameter with no axes: {', '.join(scalars)}. Give it the shape (1,), or use `ddp`."
-        )

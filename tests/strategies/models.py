@@ -120,6 +120,58 @@ class Flat(CallsChild):
         self.log("sample", self(TOKENS[0].to(self.device)).mean())
 
 
+class Tempered(CallsChild):
+    """Parameters with no axes, inside a block and outside. The optimizer runs as it does by default on a GPU."""
+
+    def configure_model(self):
+        if self.net is None:
+            self.net = Net()
+            self.net.blocks[0].norm = Scaled(WIDTH)
+            self.temperature = nn.Parameter(1 + torch.rand(()))
+
+    def forward(self, tokens):
+        return self.net(tokens) / self.temperature
+
+    def logits(self, tokens):
+        return self(tokens)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-4, foreach=True)
+
+
+class Scaled(nn.LayerNorm):
+    def __init__(self, width):
+        super().__init__(width)
+        self.scale = nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+class HuggingFace(CallsChild):
+    def __init__(self, family):
+        super().__init__()
+        self.family = family
+
+    def configure_model(self):
+        import transformers
+
+        if self.net is None:
+            sizes = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": VOCABULARY}
+            options = {
+                "llama": {"intermediate_size": 24, "tie_word_embeddings": True},
+                "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
+            }
+            config = transformers.AutoConfig.for_model(self.family, **sizes, **options[self.family])
+            self.net = transformers.AutoModelForCausalLM.from_config(config)
+
+    def forward(self, tokens):
+        return self.net(tokens).logits
+
+    def logits(self, tokens):
+        return self(tokens)
+
+
 class Manual(CallsChild):
     """Two optimizer steps in one training step."""
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from lightning_forge import Export, ForgeFSDPStrategy, MetaInit
+from lightning_forge import Export, ForgeFSDPStrategy, MetaInit, StrategyError
 from tests.strategies import models
 from tests.strategies.runs import (
     all_three,
@@ -32,6 +32,15 @@ def test_flat_parameters_initialize_and_export(two_ranks):
     expected, module = eager()
     assert_same_training(runs, expected)
     assert_file_is(module)
+
+
+def refuses_scalars():
+    with pytest.raises(StrategyError, match=r"no axes: temperature.*forge_fsdp2"):
+        fit("forge_fsdp", [MetaInit()], models.Tempered)
+
+
+def test_a_parameter_with_no_axes_is_refused(two_ranks):
+    two_ranks.run(refuses_scalars)
 
 
 class Watch(Callback):

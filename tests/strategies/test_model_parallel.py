@@ -33,6 +33,34 @@ def test_inductor_with_checkpointing_clipping_and_accumulation(two_ranks):
     assert_all_three_work(runs, shards=2, **arguments)
 
 
+@pytest.mark.parametrize("strategy", ["forge_fsdp2", "forge_fsdp"])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_hugging_face_decoders(two_ranks, family, strategy):
+    model = partial(models.HuggingFace, family)
+    assert_all_three_work(two_ranks.run(fit, strategy, all_three(), model), model, shards=2)
+
+
+@pytest.mark.parametrize("distributed", [True, False])
+def test_parameters_with_no_axes(two_ranks, distributed):
+    strategy = partial(ForgeModelParallelStrategy, save_distributed_checkpoint=distributed)
+    options = {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2}
+    callbacks = [*all_three(), checkpoints()]
+    runs = two_ranks.run(fit, strategy, callbacks, models.Tempered, enable_checkpointing=True, **options)
+    assert_all_three_work(runs, models.Tempered, shards=2, **options)
+    options["max_epochs"] = 2
+    runs = two_ranks.run(fit, strategy, [MetaInit()], models.Tempered, ckpt_path="checkpoints/epoch=0.ckpt", **options)
+    assert_same_training(runs, eager(models.Tempered, **options)[0], skip=models.STEPS)
+
+
+@pytest.mark.parametrize("strategy", ["forge_fsdp2", "forge_fsdp"])
+@pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed"])
+def test_half_precision(two_ranks, strategy, precision):
+    runs = two_ranks.run(fit, strategy, all_three(), precision=precision)
+    expected, module = eager()
+    assert_same_training(runs, expected, tolerance=0.05)
+    assert_file_is(module, tolerance=0.2)
+
+
 def test_whole_steps_compile_with_breaks(two_ranks):
     runs = two_ranks.run(fit, "forge_fsdp2", [MetaInit(), Compile(backend="eager", regions="steps")])
     assert_same_training(runs, eager()[0])
@@ -146,6 +174,7 @@ def test_four_ranks_resume_what_two_saved(two_ranks, four_ranks, distributed, te
     saving = partial(ForgeModelParallelStrategy, save_distributed_checkpoint=distributed)
     two_ranks.run(fit, saving, [MetaInit(init="fast"), checkpoints()], enable_checkpointing=True)
     strategy, model = partial(ForgeModelParallelStrategy, tensor_parallel_size=tensor), partial(models.OwnPlan, False)
-    runs = four_ranks.run(fit, strategy, [MetaInit()], model, ckpt_path="checkpoints/epoch=0.ckpt", max_epochs=2)
+    callbacks = [MetaInit(init="fast")]  # the random buffer is in no checkpoint
+    runs = four_ranks.run(fit, strategy, callbacks, model, ckpt_path="checkpoints/epoch=0.ckpt", max_epochs=2)
     expected, _ = eager(models.CallsChild, MetaInit(init="fast"), max_epochs=2)
     assert_same_training(runs, expected, skip=models.STEPS)

@@ -68,9 +68,6 @@ def test_units_that_cannot_be_sharded():
         choose_units(net, ["blocks"])
     with pytest.raises(StrategyError, match="matches no submodule"):
         choose_units(net, ["layers.*"])
-    net.scale = nn.Parameter(torch.ones(()))
-    with pytest.raises(StrategyError, match=r"no axes: scale"):
-        choose_units(net)
 
 
 def test_a_strategy_of_the_other_namespace():
