@@ -1,0 +1,44 @@
+site_name: lightning_forge
+site_description: Build, compile and export a LightningModule, with the results of eager PyTorch.
+theme:
+  name: material
+  font: false
+  features: [content.code.copy]
+validation:
+  omitted_files: warn
+  anchors: warn
+markdown_extensions:
+  - tables
+  - toc:
+      permalink: true
+  - pymdownx.superfences
+  - pymdownx.snippets:
+      check_paths: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            heading_level: 3
+            merge_init_into_class: true
+            separate_signature: true
+nav:
+  - Quick start: index.md
+  - MetaInit: meta-init.md
+  - Compile: compile.md
+  - Export:
+      - In a Trainer: export-callback.md
+      - Files and verification: export.md
+      - Fused layers: fused-layers.md
+  - Strategies: strategies.md
+  - Command line: command-line.md
+  - Coming from other tools: migration.md
+  - Troubleshooting: troubleshooting.md
+  - Benchmarks: benchmarks.md
+  - API reference: api.md
+  - Architecture: architecture.md

@@ -1,0 +1,54 @@
+"""The examples, run as their docstrings say. All but the digits take minutes or download a model."""
+
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+from lightning.pytorch.cli import LightningCLI
+
+from tests.helpers import ROOT, run_python
+
+EXAMPLES = ROOT / "examples"
+
+
+def run(name, *arguments):
+    done = run_python(EXAMPLES / f"{name}.py", *arguments, timeout=900)
+    return done.stdout + done.stderr
+
+
+def test_digits_reach_95_percent_through_the_exported_file():
+    output = run("digits", "fit", "--config", EXAMPLES / "digits.yaml")
+    assert float(re.search(r"Test accuracy of .*digits.onnx: ([\d.]+)%", output)[1]) >= 95
+
+
+@pytest.mark.parametrize("name", ["digits", "gpt_sharded"])
+def test_print_config_round_trips(name, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr("sys.argv", [name])
+    example = importlib.import_module(name)
+    classes = (example.Classifier, example.Digits) if name == "digits" else (example.GPT,)
+
+    def printed(config):
+        with pytest.raises(SystemExit, match="0"):
+            LightningCLI(*classes, args=["fit", "--config", str(config), "--print_config"])
+        return capsys.readouterr().out
+
+    Path("printed.yaml").write_text(first := printed(EXAMPLES / f"{name}.yaml"))
+    assert all(f"class_path: lightning_forge.{callback}\n" in first for callback in ("MetaInit", "Compile", "Export"))
+    assert printed("printed.yaml") == first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "arguments", "path"),
+    [
+        ("gpt", [], "gpt.onnx"),
+        ("finetune", [], "distilgpt2.onnx"),
+        ("gpt_sharded", ["fit", "--config", EXAMPLES / "gpt_sharded.yaml"], "gpt-sharded.onnx"),
+    ],
+)
+def test_the_longer_examples_end_in_a_verified_file(name, arguments, path):
+    output = run(name, *arguments)
+    assert all(report in output for report in ("MetaInit", "Compile (inductor)", "Export"))
+    assert Path("outputs", path).exists()
