@@ -73,15 +73,22 @@ class Sampler:
     def draw(self, step: str, loaders: Any) -> None:
         """Take batches from the data loaders of `step`, through the hooks that they would pass in a run."""
         trainer = self._trainer
-        hooks = trainer.lightning_module
         combined = CombinedLoader(loaders, "min_size" if step == "training_step" else "sequential")
         with torch.random.fork_rng(devices=[]):
             for batch, batch_idx, dataloader_idx in itertools.islice(combined, _BATCHES_DRAWN):
                 batch = trainer.precision_plugin.convert_input(batch)
-                batch = hooks._on_before_batch_transfer(batch, dataloader_idx)
-                batch = hooks._apply_batch_transfer_handler(batch, torch.device("cpu"), dataloader_idx)
+                batch = _data_hook(trainer, "on_before_batch_transfer")(batch, dataloader_idx)
+                batch = _data_hook(trainer, "transfer_batch_to_device")(batch, torch.device("cpu"), dataloader_idx)
+                batch = _data_hook(trainer, "on_after_batch_transfer")(batch, dataloader_idx)
                 self.offer(step, batch, batch_idx, dataloader_idx)
         combined.reset()
+
+
+def _data_hook(trainer: Any, name: str) -> Any:
+    """The data module's hook if it has its own, or else the model's."""
+    hook = getattr(trainer.datamodule, name, None)
+    is_own = hook is not None and getattr(hook, "__qualname__", "") != f"DataHooks.{name}"
+    return hook if is_own else getattr(trainer.lightning_module, name)
 
 
 def _run_step(trainer: pl.Trainer, step: str, batch_idx: int, dataloader_idx: int, module: Any, batch: Any) -> object:

@@ -18,11 +18,11 @@ from lightning_forge.compiler import CompileSettings
 from lightning_forge.compiler.internals import cpp_compiler
 from lightning_forge.compiler.toolchain import check_toolchain
 from lightning_forge.errors import CompileError
-from lightning_forge.exporter import probe_provider
 
 OLDEST = {"torch": "2.11", "lightning": "2.6"}
 _PACKAGES = ("torch", "lightning", "onnx", "onnxscript", "onnxruntime", "safetensors", "fsspec", "jsonargparse")
 _SECONDS_FOR_DRIVER = 30
+_ONE_RUNTIME = "Run `pip uninstall onnxruntime onnxruntime-gpu`, then install one of the two."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +66,7 @@ def _package(name: str) -> Check:
     try:
         version = str(importlib.import_module(name).__version__)
     except Exception as error:  # a broken installation can raise anything
-        fix = f"Run `pip install --force-reinstall --no-deps {name}`."
-        if name == "onnxruntime":  # the two wheels share their files, so removing one breaks the other
-            fix = "Run `pip uninstall onnxruntime onnxruntime-gpu`, then install one of the two."
+        fix = _ONE_RUNTIME if name == "onnxruntime" else f"Run `pip install --force-reinstall --no-deps {name}`."
         return Check(name, "none", f"It cannot be imported ({type(error).__name__}: {error}). {fix}")
     if name in OLDEST and Version(version).release < Version(OLDEST[name]).release:
         return Check(name, version, f"It is too old. Run `pip install '{name}>={OLDEST[name]}'`.")
@@ -119,8 +117,15 @@ def _gpus_of_driver() -> list[str]:
 
 
 def _provider(device: torch.device) -> Check:
+    """Load a model of one node. The providers that ONNX Runtime lists are only those that it was built with."""
     name = "ONNX Runtime provider"
     try:
-        return Check(name, *probe_provider(device))
+        from lightning_forge.exporter.formats import onnx_runtime as runtime  # which fails if a package is broken
+
+        problem = runtime.device_problem(device)
     except Exception as error:
-        return Check(name, "none", f"No model could be run ({type(error).__name__}: {error}). Reinstall ONNX Runtime.")
+        return Check(name, "none", f"No model could be loaded ({type(error).__name__}: {error}). {_ONE_RUNTIME}")
+    provider = "CUDAExecutionProvider" if device.type == "cuda" and problem is None else "CPUExecutionProvider"
+    if problem is None and len(wheels := runtime.installed_wheels()) > 1:
+        problem = f"{' and '.join(wheels)} are both installed, and overwrite each other's files. {_ONE_RUNTIME}"
+    return Check(name, provider, problem)

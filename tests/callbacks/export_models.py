@@ -78,11 +78,11 @@ def run_onnx(path, **inputs):
     return [torch.from_numpy(each) for each in session.run(None, {name: x.numpy() for name, x in inputs.items()})]
 
 
-def assert_file_matches(path, function):
+def assert_file_matches(path, function, name="x"):
     """The file gives what `function` gives, on a batch of a size that no run used."""
     x = torch.randn(7, 6)
     if str(path).endswith(".onnx"):
-        (actual,) = run_onnx(path, x=x)
+        (actual,) = run_onnx(path, **{name: x})
     else:
         actual = torch.export.load(path).module()(x)
     torch.testing.assert_close(actual, function(x))

@@ -18,6 +18,7 @@ from torch import nn
 from lightning_forge.callbacks.export import Export
 from lightning_forge.errors import ExportError
 from tests.callbacks.export_models import Classifier, Steps, assert_file_matches, loader
+from tests.exporter.swaps import stand_ins
 from tests.helpers import make_trainer
 
 
@@ -115,6 +116,15 @@ def test_the_best_checkpoint_of_an_averaged_run_gives_its_averages():
     averaged.load_state_dict(checkpoint["state_dict"])
     assert not torch.equal(averaged.net[0].weight, checkpoint["current_model_state"]["net.0.weight"])
     assert_file_matches("m.pt2", averaged.eval())
+
+
+def test_fused_layers_train_as_they_are_and_are_swapped_in_the_file():
+    model, export = Classifier(), Export("m.pt2")
+    model.net.insert(1, norm := stand_ins.apex_norm("FusedRMSNorm"))
+    make_trainer(export).fit(model, loader())
+    assert [swap.path for swap in export.reports[0].swaps] == ["net.1"]
+    assert model.net[1] is norm
+    assert_file_matches("m.pt2", model.eval())
 
 
 @pytest.mark.gpu

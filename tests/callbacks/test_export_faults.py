@@ -2,8 +2,8 @@
 
 import collections
 import copy
+import csv
 import errno
-import logging
 import os
 import random
 import re
@@ -67,7 +67,7 @@ def history(name, make_model, *callbacks):
     trainer = make_trainer(*callbacks, logger=logger, log_every_n_steps=1, max_epochs=2)
     trainer.fit(model, loader(shuffle=True))
     with open(f"{logger.log_dir}/metrics.csv") as file:
-        logs = file.read()
+        logs = [(row["step"], name, row[name]) for row in csv.DictReader(file) for name in row if "compile" not in name]
     weights = {key: value.tolist() for key, value in model.state_dict().items()}
     return weights, logs, getattr(model, "losses", None), torch.rand(()).item(), random.random(), np.random.rand()
 
@@ -199,11 +199,10 @@ def test_ctrl_c_during_the_export_says_where_the_weights_are(tmp_path, caplog, m
             return self.net(x)
 
     monkeypatch.setattr(signal, "signal", lambda *arguments: None)  # Lightning would ignore Ctrl-C from here on
-    monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "propagate", True)
     model = Interrupted()
     with caplog.at_level("INFO"), pytest.raises(SystemExit):
         make_trainer(Export("m.pt2", preflight=False)).fit(model, loader())
-    (saved,) = tmp_path.iterdir()
+    (saved,) = tmp_path.glob("*.ckpt")
     assert f"saved in {saved}" in caplog.text
     assert model.training
 

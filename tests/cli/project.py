@@ -18,6 +18,9 @@ class Data(pl.LightningDataModule):
     def train_dataloader(self):
         return self.train
 
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return {"x": batch[0], "y": batch[1]}
+
 
 class Model(pl.LightningModule):
     """Built in `configure_model`, with a nested class among its arguments, a linked one, and no `forward`."""
@@ -35,7 +38,7 @@ class Model(pl.LightningModule):
             )
 
     def training_step(self, batch):
-        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+        return nn.functional.cross_entropy(self.net(batch["x"]), batch["y"])
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=self.hparams.lr)

@@ -57,6 +57,7 @@ def command(capsys, monkeypatch):
         capsys.readouterr()
         status = main([*arguments, "--json"])
         result = json.loads(capsys.readouterr().out)
+        print(result)  # shown if the test fails
         assert status == (0 if result["passed"] else 1)
         return result
 
@@ -66,7 +67,7 @@ def command(capsys, monkeypatch):
 def test_export_from_a_config_and_verify(run, command):
     (report,) = command("export", *run.files, "--path", "out/model.onnx", "--opset", "18")["reports"]
     assert (report["opset"], report["tolerance"]) == (18, 1e-3)
-    assert_file_matches("out/model.onnx", run.net)
+    assert_file_matches("out/model.onnx", run.net, "input")
     assert command("verify", *run.files, "--path", "out/model.onnx")["passed"]
 
 
@@ -193,7 +194,14 @@ def test_doctor_names_broken_and_old_packages(command, monkeypatch):
     found = problems(command)
     assert "pip uninstall onnxruntime onnxruntime-gpu" in found["onnxruntime"]
     assert "lightning>=2.6" in found["lightning"]
-    assert "ONNX Runtime provider" in found
+
+
+def test_doctor_notices_both_onnx_runtime_wheels(command, monkeypatch, tmp_path):
+    for name in ("onnxruntime", "onnxruntime_gpu"):
+        (tmp_path / f"site/{name}-1.0.dist-info").mkdir(parents=True)
+        (tmp_path / f"site/{name}-1.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert "both installed" in problems(command)["ONNX Runtime provider"]
 
 
 def test_doctor_knows_the_oldest_versions_that_the_package_requires():

@@ -36,7 +36,7 @@ def guesses(sample: Sample, path: str, signature: inspect.Signature) -> dict[obj
 
 
 def without_labels(call: Call, signature: inspect.Signature) -> Iterator[Call]:
-    """Yield forms of `call` that lack the optional arguments, or entries of a dict, from which models compute a loss."""
+    """Yield forms of `call` without the optional arguments and dict entries from which models compute a loss."""
     required = {name for name, each in signature.parameters.items() if each.default is each.empty}
     positional = dict(zip((each.name for each in _positional(signature)), call.args, strict=False))
     hidden = [index for index, (name, value) in enumerate(positional.items()) if _is_label(name, value, required)]

@@ -17,13 +17,14 @@ from tests.exporter.swaps.stand_ins import fill
 
 @pytest.fixture(scope="module")
 def megatron():
-    with warnings.catch_warnings(action="ignore"):  # about the kernels that are not installed
+    with warnings.catch_warnings(action="ignore"):  # about kernels that are not installed, and its own defaults
         core = pytest.importorskip("megatron.core")
         from megatron.core.fusions import fused_softmax
         from megatron.core.transformer.enums import AttnMaskType
         from megatron.core.transformer.transformer_config import TransformerConfig
+
+        config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=2, use_cpu_initialization=True)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=2, use_cpu_initialization=True)
 
     def layer(name, *sizes, **options):
         built = getattr(core.tensor_parallel, name)(
