@@ -21,6 +21,7 @@ from lightning_forge.meta import Materialization, MetaInitReport, is_on_meta_dev
 from lightning_forge.strategies import support_for
 
 _TRUE_PRECISIONS = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
+_SEEN: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class MetaInit(ForgeCallback):
@@ -113,7 +114,10 @@ class MetaInit(ForgeCallback):
             resuming=bool(resumed),
             progress=trainer.progress_bar_callback is not None,
         )
-        if is_first and plan.is_empty and trainer.is_global_zero:
+        # `configure_model` has nothing left to do after `load_from_checkpoint`, or under a second Trainer.
+        is_misused = plan.is_empty and module not in _SEEN and not _overrides(module, "configure_model")
+        _SEEN.add(module)
+        if is_misused and trainer.is_global_zero:
             warnings.warn(_nothing_to_defer(module), ForgeWarning, stacklevel=1)
         if is_first or is_deferred:
             self._plan = plan
@@ -189,5 +193,5 @@ def _nothing_to_defer(module: nn.Module) -> str:
     return (
         f"MetaInit has nothing to defer: `{type(module).__name__}` already has all its weights. Move the code that "
         "creates its layers from `__init__` into `configure_model(self)`, or build it under "
-        "`with lightning_forge.meta_init():`."
+        "`with lightning_forge.meta_init():`. Under `ddp_spawn` only the first way defers anything."
     )

@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 
 from lightning_forge.meta import internals
 from lightning_forge.meta.graph import Constant, Geometry, Read, Version
+from lightning_forge.meta.guard import unguard
 from lightning_forge.meta.replay import Cache, observe
 
 T = TypeVar("T")
@@ -67,7 +68,7 @@ class Cell:
 
 def cell_of(tensor: Tensor) -> Cell | None:
     """The cell of a deferred tensor. Real tensors, plain meta tensors and wrappers have none."""
-    if not tensor.is_meta or tensor.layout is not torch.strided:
+    if not tensor.is_meta or not internals.has_storage(tensor):
         return None
     return getattr(tensor.untyped_storage(), _CELL, None)
 
@@ -125,13 +126,13 @@ def instances_of(cls: type[T]) -> list[T]:
 
 def mark_new(tensor: Tensor, new: bool = True) -> None:
     """Note that a real tensor was made while recording, and so belongs to what `materialize` converts and moves."""
-    if tensor.layout is torch.strided and not tensor.is_meta and not internals.inner_tensors(tensor):
+    if internals.has_storage(tensor) and not tensor.is_meta and not internals.inner_tensors(tensor):
         setattr(tensor.untyped_storage(), _NEW, new)
 
 
 def is_new(tensor: Tensor) -> bool:
     """Whether `mark_new` holds for a tensor."""
-    return tensor.layout is torch.strided and getattr(tensor.untyped_storage(), _NEW, False)
+    return internals.has_storage(tensor) and getattr(tensor.untyped_storage(), _NEW, False)
 
 
 def rebind(tensor: Tensor, data: Tensor) -> None:
@@ -147,8 +148,8 @@ def rebind(tensor: Tensor, data: Tensor) -> None:
         tensor.grad = grad.to(tensor)
 
 
-def install(cell: Cell, storage: UntypedStorage) -> list[Tensor]:
-    """Put each tensor of `cell` on the real `storage`, and return them."""
+def install(cell: Cell, storage: UntypedStorage) -> None:
+    """Put each tensor of `cell` on the real `storage`."""
     tensors = cell.tensors()
     bases = [internals.view_base(tensor) if tensor.grad_fn is not None else None for tensor in tensors]
     for tensor, base in sorted(zip(tensors, bases, strict=True), key=lambda pair: pair[1] is not None):
@@ -158,10 +159,10 @@ def install(cell: Cell, storage: UntypedStorage) -> list[Tensor]:
                 data = base.as_strided(geometry.shape, geometry.stride, geometry.offset)
         else:
             data = geometry.over(storage)
+        unguard(tensor)
         internals.copy_lazy_signs(tensor, data)
         rebind(tensor, data)
     cell.release()
-    return tensors
 
 
 def realize(cells: Iterable[Cell], cache: Cache) -> None:

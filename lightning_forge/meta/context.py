@@ -1,6 +1,8 @@
 """`meta_init()`, and what a deferred tensor does once it has ended."""
 
 import contextlib
+import operator
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_forge.errors import MaterializeError
-from lightning_forge.meta import cells, discovery, internals
+from lightning_forge.meta import cells, discovery, internals, shortcuts
 from lightning_forge.meta.cells import Cell
-from lightning_forge.meta.disguise import Disguise, name_of
+from lightning_forge.meta.disguise import Disguise
+from lightning_forge.meta.functions import name_of
 from lightning_forge.meta.graph import tensors_in
 from lightning_forge.meta.guard import Guard, is_guarded, unguard
 from lightning_forge.meta.recorder import Recorder
@@ -27,12 +30,18 @@ _METADATA = frozenset(
         *("__hash__", "__dir__", "get_device", "untyped_storage", "is_shared", "empty_like"),
     }
 )
-# What `state_dict()`, `Module.to()` and `deepcopy` do. The result is deferred too.
+# What `state_dict()`, `load_state_dict()`, `Module.to()` and `deepcopy` do. These are recorded too.
 _RECORDED = frozenset(
     {
         *("data.get", "data.set", "detach", "T.get", "mT.get", "H.get", "mH.get", "real.get", "imag.get", "to", "cpu"),
         *("cuda", "type", "float", "double", "half", "bfloat16", "__deepcopy__", "_has_compatible_shallow_copy_type"),
+        "copy_",
     }
+)
+_CAUSED_BY_DEFERRING = re.compile("device=meta|Cannot swap t[12] because it has weakref")
+_ADVICE = (
+    "This call cannot take a tensor that `meta_init()` has deferred. In place of `torch.FloatTensor(tensor)` and its "
+    "like, use `tensor.float()`. In place of `swap_tensors`, assign to `.data`. Or build this part outside the context."
 )
 
 
@@ -66,7 +75,12 @@ def meta_init() -> Iterator[None]:
                     unguard(tensor)
                 if torch.__future__.get_swap_module_params_on_conversion():
                     cell.forget_tensors()
-        yield
+        try:
+            yield
+        except (RuntimeError, TypeError) as error:
+            if _CAUSED_BY_DEFERRING.search(str(error)) and _ADVICE not in getattr(error, "__notes__", ()):
+                error.add_note(_ADVICE)
+            raise
 
 
 def is_meta_init() -> bool:
@@ -87,7 +101,7 @@ def recording() -> Iterator[Recorder]:
         with recorder, disguise:
             yield recorder
     finally:
-        _thread.recorder = outer
+        _thread.recorder, recorder.paused = outer, True
         _guard_all(list(recorder.cells), list(disguise.wrappers.values()))
 
 
@@ -137,6 +151,8 @@ def _use(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
         if not guarded:  # in a container that is not looked into
             raise _too_early(name, None)
         if waiting and name not in _RECORDED and not is_meta_init():
+            if name == "is_meta.get":
+                return _is_meta(waiting[0])
             if name in _METADATA or name.endswith(".get"):
                 return function(*args, **kwargs)
             if name in ("__repr__", "__format__"):
@@ -145,10 +161,34 @@ def _use(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
             waiting = []
     if not waiting:
         return function(*args, **kwargs)
+    is_loading = name == "copy_" and not is_meta_init() and not any(map(is_guarded, tensors_in((args[1:], kwargs))))
     with recording():
         for tensor in waiting:
             tensor.dim()  # lets the function mode see it, even if `function` would not
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+    if is_loading:  # the data is in memory now anyway, and `load_from_checkpoint` should give a model that runs
+        _fill_now(args[0])
+    return result
+
+
+def _is_meta(tensor: Tensor) -> bool:
+    """True, but not to those of torch's functions that would then skip their work, or warn that they do."""
+    frame = shortcuts.asker()
+    if frame and frame.f_globals["__name__"] == "torch.nn.init":
+        raise _too_early(frame.f_code.co_name.removeprefix("_no_grad_"), tensor)
+    return not (frame and frame.f_code.co_name == "_load_from_state_dict")
+
+
+def _fill_now(tensor: Tensor) -> None:
+    with internals.no_torch_function():
+        cells.realize(cells.cells_in(tensor), Cache())
+        refresh(tensor)
+
+
+def _send(tensor: Tensor) -> tuple[Any, ...]:
+    """A recording cannot go to another process, as under `ddp_spawn`, so the values do."""
+    _fill_now(tensor)
+    return operator.getitem, ((tensor,), 0)
 
 
 def _fill_strays(name: str, tensors: list[Tensor]) -> None:
@@ -161,17 +201,17 @@ def _fill_strays(name: str, tensors: list[Tensor]) -> None:
         for held in discovery.own_tensors(module):
             if not wanted.keys().isdisjoint(cells.cells_in(held)):
                 raise _too_early(name, held)
-    cells.realize(wanted, Cache())
     for tensor in tensors:
-        refresh(tensor)
+        _fill_now(tensor)
 
 
 def _too_early(name: str, tensor: Tensor | None) -> MaterializeError:
     shape = "" if tensor is None else f" of shape {tuple(tensor.shape)}"
     return MaterializeError(
         f"`{name}` was called on a tensor{shape} that was made under `meta_init()` and has no data yet. "
-        "Call `lightning_forge.materialize(module)` first, or give the Trainer the `MetaInit()` callback."
+        "Call `lightning_forge.materialize(module)` first, or give the Trainer the `MetaInit()` callback. "
+        "To initialize or shard it before that, do so inside `meta_init()`."
     )
 
 
-_guard = Guard(_use)
+_guard = Guard(_use, _send)

@@ -1,5 +1,7 @@
 """Changing a model's tensors as they are filled: their device and dtype, or for a replacement."""
 
+import dataclasses
+
 import torch
 from torch import Tensor, nn
 
@@ -38,17 +40,29 @@ def convert(item: Held, device: torch.device | None, dtype: torch.dtype | None) 
         cells.mark_new(tensor, False)
         replace(item, tensor.to(device, dtype))
         return
-    geometry = Geometry.of(torch.empty_like(local, dtype=dtype))
-    output = Output(geometry.numel * dtype.itemsize, device, geometry, None, geometry)
-    args = Written(0, geometry), Read(cell.version, Geometry.of(local))
-    converted = cells.deferred(Version(Call(torch.ops.aten.copy_.default, args, {}, [output], [cell.version])), geometry)
     if local is tensor:
-        cells.rebind(tensor, converted)
-        cells.cells_in(tensor)[0].track(tensor)
-    else:
-        wrapper = internals.with_local_part(tensor, converted)
-        internals.set_local_part(tensor, wrapper)
-        cells.rebind(tensor, wrapper)
+        geometry = Geometry.of(torch.empty_like(tensor, dtype=dtype))
+        _move(tensor, _converted(cell, Geometry.of(tensor), geometry, device))
+        return
+    # FSDP2 keeps a padded tensor around the shard, which would otherwise be filled too, in the old dtype.
+    frame = cell.version.output.frame
+    whole = _converted(cell, frame, dataclasses.replace(frame, dtype=dtype), device)
+    for view in cell.tensors():
+        _move(view, dataclasses.replace(Geometry.of(view), dtype=dtype).over(whole.untyped_storage()))
+    wrapper = internals.with_local_part(tensor, local)
+    internals.set_local_part(tensor, wrapper)
+    cells.rebind(tensor, wrapper)
+
+
+def _converted(cell: cells.Cell, old: Geometry, new: Geometry, device: torch.device) -> Tensor:
+    output = Output(new.numel * new.dtype.itemsize, device, new, None, new)
+    call = Call(torch.ops.aten.copy_.default, (Written(0, new), Read(cell.version, old)), {}, [output], [cell.version])
+    return cells.deferred(Version(call), new)
+
+
+def _move(tensor: Tensor, data: Tensor) -> None:
+    cells.rebind(tensor, data)
+    cells.cells_in(tensor)[0].track(tensor)
 
 
 def replace(item: Held, replacement: object) -> None:

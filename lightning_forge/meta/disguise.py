@@ -11,37 +11,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_forge.meta import cells, internals, shortcuts
+from lightning_forge.errors import MaterializeError
+from lightning_forge.meta import cells, functions, internals, shortcuts, streams
 from lightning_forge.meta.cells import META, Cell
+from lightning_forge.meta.functions import Function, name_of
 from lightning_forge.meta.graph import Geometry, map_arguments, tensors_in
 from lightning_forge.meta.guard import unguard
 from lightning_forge.meta.recorder import Recorder, indexed
-from lightning_forge.meta.replay import observe
+from lightning_forge.meta.replay import observe, state_at
 
-Function = Callable[..., Any]
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
-
-# Methods that hand out a tensor's memory, or reach it without going through the dispatcher.
-_NEED_MEMORY = frozenset(
-    {
-        *("numpy", "__array__", "__dlpack__", "__dlpack_device__", "__cuda_array_interface__.get", "data_ptr"),
-        *("const_data_ptr", "untyped_storage", "storage", "_typed_storage", "__reduce_ex__", "share_memory_"),
-        *("apply_", "map_", "map2_", "resize_", "resize_as_", "pin_memory", "is_set_to"),
-    }
-)
-_NEED_VALUES = frozenset({"tolist", "__repr__", "__format__"})
-# These go by a tensor's device and dtype alone.
-_NEED_DEVICE = frozenset({"device.get", "is_cpu.get", "is_cuda.get", "get_device", "new", "new_tensor", "is_pinned"})
-
-
-def name_of(function: Function) -> str:
-    """A function's name. A property gives `name.get` or `name.set`."""
-    name: str = getattr(function, "__name__", "")
-    if name in ("__get__", "__set__"):
-        owner = function.__self__  # type: ignore[attr-defined]
-        return f"{getattr(owner, '__name__', None) or owner.fget.__name__}.{name.strip('_')}"
-    return name
 
 
 class Disguise(TorchFunctionMode):
@@ -64,9 +44,9 @@ class Disguise(TorchFunctionMode):
             **dict.fromkeys(("__getitem__", "__setitem__"), self._index),
             **dict.fromkeys(("to", "cpu", "cuda", "type_as"), self._convert),
             **dict.fromkeys(("tensor", "as_tensor", "asarray"), self._from_data),
-            **dict.fromkeys(_NEED_MEMORY, self._with_memory),
-            **dict.fromkeys(_NEED_VALUES, self._with_values),
-            **dict.fromkeys(_NEED_DEVICE, self._with_device),
+            **dict.fromkeys(functions.NEED_MEMORY, self._with_memory),
+            **dict.fromkeys(functions.NEED_VALUES, self._with_values),
+            **dict.fromkeys(functions.NEED_DEVICE, self._with_device),
         }
 
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -77,6 +57,8 @@ class Disguise(TorchFunctionMode):
         if name == "grad_fn.get" and not found:  # asked of each parameter as a module registers it
             with internals.no_torch_function():
                 cells.mark_new(args[0])
+        if functions.chooses_a_kernel(name, kwargs):
+            return self._unrecorded(function, args, kwargs, found)
         outer = recorder.meta_means
         if found:
             recorder.meta_means = None if _is_meta_device(kwargs.get("device")) else found[0].device
@@ -108,14 +90,43 @@ class Disguise(TorchFunctionMode):
     def _call(self, name: str, function: Function, args: Arguments, kwargs: Options, found: list[Cell]) -> Any:
         if special := self._special.get(name):
             return special(function, args, kwargs)
+        if functions.is_autocast(name, function, found[0].device.type):
+            return self._with_memory(function, args, kwargs)
+        versions, draws = [cell.version for cell in found], self._recorder.draws
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
-            if "meta" not in str(error).lower():
+            if "meta" not in str(error).lower() or draws != self._recorder.draws:
                 raise
-        # C++ code has refused a mix of real and deferred tensors, or wants their data.
+        else:
+            if not self._recorder.meta_means or not _has_plain_meta(result) or _has_plain_meta((args, kwargs)):
+                return result
+        # Code inside torch has seen the meta device. It refused a mix with real tensors, or put data there.
+        if draws != self._recorder.draws:
+            raise MaterializeError(f"`{name}` cannot be deferred. Call it outside `meta_init()`.")
+        for cell, version in zip(found, versions, strict=True):
+            cell.version = version
         self._realize(found)
         return function(*args, **kwargs)
+
+    def _unrecorded(self, function: Function, args: Arguments, kwargs: Options, found: list[Cell]) -> Any:
+        """Run a function that does not write to its arguments just as eager does."""
+        tensors = tensors_in((args, kwargs))
+        if "out" in kwargs or any(t.requires_grad or internals.inner_tensors(t) for t in tensors):
+            self._realize(found)
+        args, kwargs = map_arguments(self._value, (args, kwargs))
+        if any(map(internals.inner_tensors, tensors)) or internals.is_tracing_with_fakes():
+            return function(*args, **kwargs)
+        with internals.plain_torch():
+            for device in {torch.device("cpu"), *(t.device for t in tensors_in((args, kwargs)))}:
+                if generator := streams.default_generator(device):
+                    streams.settle(generator, state_at)
+        with internals.no_dispatch_modes():
+            result = function(*args, **kwargs)
+        with internals.no_torch_function():
+            for tensor in tensors_in(result):
+                cells.mark_new(tensor)
+        return result
 
     def _realize(self, found: list[Cell]) -> None:
         cells.realize(found, self._recorder.cache)
@@ -125,7 +136,7 @@ class Disguise(TorchFunctionMode):
 
     def _with_memory(self, function: Function, args: Arguments, kwargs: Options) -> Any:
         with internals.no_torch_function():
-            self._realize([cell for tensor in tensors_in(args) if (cell := cells.cell_of(tensor))])
+            self._realize([cell for tensor in tensors_in((args, kwargs)) if (cell := cells.cell_of(tensor))])
         return function(*args, **kwargs)
 
     def _with_values(self, function: Function, args: Arguments, kwargs: Options) -> Any:
@@ -221,6 +232,11 @@ def _stand_in(tensor: Tensor) -> Tensor:
     with internals.plain_torch():
         found = cells.cells_in(tensor)
         return torch.empty(0, dtype=tensor.dtype, device=found[0].device if found else tensor.device)
+
+
+def _has_plain_meta(value: Any) -> bool:
+    with internals.no_torch_function():
+        return any(t.is_meta and internals.has_storage(t) and not cells.cells_in(t) for t in tensors_in(value))
 
 
 def _is_meta_device(device: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from torch import Tensor
@@ -10,11 +11,18 @@ _ORIGINAL = "_lightning_forge_original"
 
 
 class Guard:
-    """Sends every use of a guarded tensor to `handle(function, args, kwargs)`."""
+    """Sends every use of a guarded tensor to `handle(function, args, kwargs)`.
 
-    def __init__(self, handle: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]) -> None:
-        self._handle = handle
-        self._subclass_of = functools.lru_cache(maxsize=64)(self._make_subclass)
+    `reduce` pickles one for `multiprocessing`.
+    """
+
+    def __init__(
+        self,
+        handle: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any],
+        reduce: Callable[[Tensor], Any],
+    ) -> None:
+        self._handle, self._reduce = handle, reduce
+        self._subclass_of = functools.cache(self._make_subclass)
 
     def put_on(self, tensor: Tensor) -> None:
         """Guard a tensor."""
@@ -33,7 +41,9 @@ class Guard:
         # `Parameter` defines these without consulting `__torch_function__`.
         methods = {name: forward(name) for name in ("__deepcopy__", "__reduce_ex__", "__repr__")}
         namespace = {"__slots__": (), "__module__": cls.__module__, _ORIGINAL: cls, **methods}
-        return type(cls)(cls.__name__, (cls,), namespace | {"__torch_function__": classmethod(torch_function)})
+        subclass = type(cls)(cls.__name__, (cls,), namespace | {"__torch_function__": classmethod(torch_function)})
+        ForkingPickler.register(subclass, self._reduce)
+        return subclass
 
 
 def is_guarded(tensor: Tensor) -> bool:

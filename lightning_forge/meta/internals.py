@@ -15,6 +15,8 @@ __all__ = ["DispatchMode", "OpOverload"]
 _C: Any = torch._C
 
 no_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
+no_dispatch_modes: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableTorchDispatch
+has_storage: Callable[[Tensor], bool] = _C._has_storage
 can_set_data: Callable[[Tensor, Tensor], bool] = torch._has_compatible_shallow_copy_type
 
 
@@ -36,7 +38,7 @@ class DispatchMode(TorchDispatchMode):
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
     """Run ops as they are: no modes, no subclass hooks, no autocast and no autograd."""
-    with no_torch_function(), _C._DisableTorchDispatch(), _C._DisableAutocast(), torch.no_grad():
+    with no_torch_function(), no_dispatch_modes(), _C._DisableAutocast(), torch.no_grad():
         yield
 
 
@@ -156,6 +158,13 @@ def written_arguments(op: OpOverload) -> frozenset[str]:
 def is_composite(op: OpOverload) -> bool:
     """Whether an op is defined by other ops. A mode sees such an op only in inference mode."""
     return bool(op.has_kernel_for_dispatch_key(_C.DispatchKey.CompositeImplicitAutograd))
+
+
+@functools.cache
+def is_autocast(name: str, device_type: str) -> bool:
+    """Whether autocast changes the arguments of the op with this name, on a device of this type."""
+    qualified, key = f"aten::{name}", f"Autocast{device_type.upper()}"
+    return bool(_C._dispatch_has_kernel(qualified) and _C._dispatch_has_kernel_for_dispatch_key(qualified, key))
 
 
 def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_forge.common.weights import WeightsError, WeightSource, match_keys
+from lightning_forge.common.weights import WeightSource, match_keys
 from lightning_forge.errors import MaterializeError
 from lightning_forge.meta import cells, internals
 from lightning_forge.meta.cells import Cell
@@ -47,6 +47,7 @@ class Loader:
         self, module: nn.Module, source: WeightSource, *, strict: bool, only_deferred: bool, resuming: bool
     ) -> None:
         self._module, self._source, self._only_deferred = module, source, only_deferred
+        self._is_closed = False
         with meta_init():
             state = module.state_dict(keep_vars=True)
         with internals.plain_torch():
@@ -134,10 +135,22 @@ class Loader:
             return source.extra[key]
         with internals.plain_torch():
             if key.endswith(_EXTRA_STATE) or not source.shapes[key].numel():
-                return _read(source, key, ())
+                return self._read(key, ())
             geometry = Geometry.of(torch.empty(source.shapes[key], dtype=source.dtypes[key], device=cells.META))
             output = Output(geometry.numel * geometry.dtype.itemsize, torch.device("cpu"), geometry, None, geometry)
-            return cells.deferred(Version(Stored(output, functools.partial(_read, source, key))), geometry)
+            return cells.deferred(Version(Stored(output, functools.partial(self._read, key))), geometry)
+
+    def _read(self, key: str, index: Index) -> Tensor:
+        source = self._source
+        if self._is_closed:
+            raise MaterializeError(f"Loading {source.path} was interrupted before `{key}`. Pass `weights=` again.")
+        whole = all(part.stop - part.start == size for part, size in zip(index, source.shapes[key], strict=False))
+        with not_recording():
+            return source.read(key, None if whole else index)
+
+    def close(self) -> None:
+        """Learn that the checkpoint can no longer be read."""
+        self._is_closed = True
 
 
 class _Copies(TorchFunctionMode):
@@ -171,15 +184,6 @@ def _undone() -> Iterator[None]:
             cell.version = version
 
 
-def _read(source: WeightSource, key: str, index: Index) -> Tensor:
-    whole = all(part.stop - part.start == size for part, size in zip(index, source.shapes[key], strict=False))
-    try:
-        with not_recording():
-            return source.read(key, None if whole else index)
-    except WeightsError as error:
-        raise MaterializeError(str(error)) from error
-
-
 def _model_keys(file_keys: list[str], model_keys: list[str]) -> dict[str, str]:
     """The file's key for each key that the model is offered. One that matches nothing is renamed like the others."""
     matched = match_keys(file_keys, model_keys)
@@ -204,6 +208,6 @@ def _identity(value: object) -> object:
     if not isinstance(value, Tensor):
         return None
     local = internals.local_part(value)
-    if local.layout != torch.strided or internals.inner_tensors(local):
+    if not internals.has_storage(local) or internals.inner_tensors(local) or nn.parameter.is_lazy(local):
         return id(value)
     return internals.storage_id(local.untyped_storage()), Geometry.of(local)

@@ -130,11 +130,11 @@ class Materialization:
                 self._progress = Progress(sum(version.output.nbytes for version in versions), progress)
 
     def _prepare(self, module: nn.Module, strict: bool, reload: bool, resuming: bool) -> None:
-        loader = None
+        loader, blank = None, resets.adopt_plain_meta(module)
         if self._weights is not None:
             source = self._files.enter_context(open_weights(self._weights))
             loader = Loader(module, source, strict=strict and not resuming, only_deferred=not reload, resuming=resuming)
-        blank = resets.adopt_plain_meta(module)
+            self._files.callback(loader.close)
         if blank and (loader is None or not all(loader.has(item.tensor) for item in blank)):
             resets.record_resets(module)
             blank = [item for item in blank if loader is None or not loader.has(item.tensor)]
@@ -149,6 +149,10 @@ class Materialization:
                 f'`torch.device("meta")`.'
             )
         if loader is not None:
+            with internals.plain_torch():  # first, so that the file's values are not rounded on the way
+                for item in held:
+                    if item.is_state and cells.cells_in(item.tensor):
+                        conversion.convert(item, None, self._dtype)
             loader.load()
             self._outcome |= {"loaded": loader.loaded, "missing": loader.missing, "unexpected": loader.unexpected}
 
@@ -181,12 +185,14 @@ class Materialization:
         with internals.plain_torch():
             for cell in cells.cells_in(item.tensor):
                 storage = replay.compute(cell.version)
-                for tensor in cells.install(cell, storage):
-                    refresh(tensor)
+                cells.install(cell, storage)
                 self._nbytes += storage.nbytes()
                 self._progress.advance(storage.nbytes())
             refresh(item.tensor)
             cells.mark_new(item.tensor, False)
+        for place, key in item.places:
+            if not isinstance(place, dict):  # a TorchScript module keeps its tensors in C++
+                place[key] = item.tensor
         self._filled += 1
         if self._on_tensor is not None and item.places:
             with torch.no_grad():

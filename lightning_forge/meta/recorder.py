@@ -47,6 +47,11 @@ class Recorder(internals.DispatchMode):
         self.paused = False
         self._positions: list[streams.Position] = []  # alive for as long as `fork_rng` may return to them
 
+    @property
+    def draws(self) -> int:
+        """How many random ops it has recorded."""
+        return len(self._positions)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.paused or internals.is_tracing_with_fakes():
@@ -206,7 +211,7 @@ class Recorder(internals.DispatchMode):
         generator = generator or streams.default_generator(device)
         assert generator is not None
         with internals.plain_torch():
-            self._positions.append(streams.record_draw(call, generator))
+            self._positions.append(streams.record_draw(call, generator, self))
 
     def _adopt(self, tensor: Tensor, version: Version) -> None:
         self.cells.add(Cell(tensor.untyped_storage(), version))

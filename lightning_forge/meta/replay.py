@@ -108,19 +108,18 @@ class Replay:
         return [allocate(output.nbytes, output.device)]
 
     def _call(self, call: Call) -> list[UntypedStorage]:
-        def read(value: Any) -> Any:
-            return value.geometry.over(self._take(value.version, own=False)) if isinstance(value, Read) else value
-
-        def written(value: Any) -> Any:
+        def real(value: Any) -> Any:
+            if isinstance(value, Read):
+                return value.geometry.over(self._take(value.version, own=False))
             return value.geometry.over(storages[value.slot]) if isinstance(value, Written) else value
 
-        arguments = map_arguments(read, (call.args, call.kwargs))
+        # What is written is taken first, so that it is copied if the call also reads that version, through a clone.
         in_place = len(call.outputs) - len(call.returned)
         storages = [
             self._take(output.previous, own=True) if output.previous else allocate(output.nbytes, output.device)
             for output in call.outputs[:in_place]
         ]
-        args, kwargs = map_arguments(written, arguments)
+        args, kwargs = map_arguments(real, (call.args, call.kwargs))
         with _as_recorded(call, self._draws.fast):
             result = self._draws.run(call, args, kwargs) if call.start else call.function(*args, **kwargs)
         results = tensors_in(result)

@@ -32,6 +32,8 @@ class MetaInitReport:
     reset: tuple[str, ...] = ()
 
     def __str__(self) -> str:
+        if not self.tensors and not self.loaded:
+            return f"MetaInit: {self.parameters:,} parameters; nothing was deferred"
         source = f"from {self.weights}" if self.weights else f"with init={self.init!r}"
         lines = [
             f"MetaInit: {self.parameters:,} parameters; filled {self.tensors:,} tensors "

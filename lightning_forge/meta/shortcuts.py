@@ -22,12 +22,17 @@ from lightning_forge.meta.recorder import Recorder
 _SMALL_CONSTANT = 1 << 16
 
 
+def asker() -> FrameType | None:
+    """The frame that is asking `is_meta`, if it is torch's own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (frame.f_globals.get("__package__") == __package__ or frame.f_code.co_name == "__torch_function__"):
+        frame = frame.f_back
+    return frame if frame and str(frame.f_globals.get("__name__")).startswith("torch.") else None
+
+
 def take(recorder: Recorder) -> bool:
     """If the function that is asking `is_meta` has a shortcut, record its work and return True."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_name in ("__torch_function__", "_is_meta"):
-        frame = frame.f_back
-    if frame is None or not str(frame.f_globals.get("__name__")).startswith("torch."):
+    if (frame := asker()) is None:
         return False
     shortcut = _SHORTCUTS.get(frame.f_code.co_name)
     code = frame.f_code

@@ -12,7 +12,7 @@ import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -98,8 +98,14 @@ class Position:
             anchor = anchor.call.start.anchor
 
 
+class Recording(Protocol):
+    """What has parked a generator."""
+
+    paused: bool
+
+
 _stand_ins: weakref.WeakValueDictionary[bytes, Position] = weakref.WeakValueDictionary()
-_parked: dict[int, tuple[torch.Generator, Position]] = {}
+_parked: dict[int, tuple[torch.Generator, Position, weakref.ref[Recording]]] = {}
 _lock = threading.RLock()
 
 
@@ -117,7 +123,7 @@ def position_of(generator: torch.Generator) -> Position:
     return _stand_ins.get(_digest(state.numpy().tobytes())) or Position(generator.device, Anchor(Origin(state)))
 
 
-def record_draw(call: Call, generator: torch.Generator) -> Position:
+def record_draw(call: Call, generator: torch.Generator, recording: Recording) -> Position:
     """Note that `call` draws from `generator`, and park it. The stand-in is recognized while the result lives."""
     with _lock:
         start = call.start = position_of(generator)
@@ -130,7 +136,7 @@ def record_draw(call: Call, generator: torch.Generator) -> Position:
         state = derived_state(generator.get_state(), start.device, end.key + b"parked")
         generator.set_state(state)
         _stand_ins[_digest(state.numpy().tobytes())] = end
-        _parked[internals.generator_id(generator)] = generator, end
+        _parked[internals.generator_id(generator)] = generator, end, weakref.ref(recording)
         return end
 
 
@@ -143,11 +149,13 @@ def settle(generator: torch.Generator, state_at: Callable[[Position], Tensor]) -
 def release_generators(state_at: Callable[[Position], Tensor | None]) -> None:
     """Stop following the generators. Each gets its true state, or keeps its stand-in where `state_at` gives none."""
     with _lock:
-        for generator, _ in _parked.values():
+        for key, (generator, _, parked_by) in list(_parked.items()):
+            if (recording := parked_by()) and not recording.paused:
+                continue  # another thread is still recording with it
+            del _parked[key]
             position = _stand_ins.pop(_digest(generator.get_state().numpy().tobytes()), None)
             if position is not None and (state := state_at(position)) is not None:
                 generator.set_state(state)
-        _parked.clear()
 
 
 def derived_state(state: Tensor, device: torch.device, key: bytes) -> Tensor:
