@@ -20,9 +20,9 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from benchmarks.harness import Row, emit, measure, save
-from lightning_forge.callbacks.compile import Compile
+from lightning_forge import Compile
 
-ROUNDS, STEPS = 8, 5
+ROUNDS, STEPS = 15, 4
 VOCABULARY, WIDTH, LENGTH = 512, 128, 64
 
 

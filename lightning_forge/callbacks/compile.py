@@ -1,5 +1,6 @@
 """The `Compile` callback."""
 
+import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -13,7 +14,7 @@ from typing_extensions import override
 from lightning_forge.callbacks.base import ForgeCallback
 from lightning_forge.common.compiled import StandIn, lift, put_back, stand_ins_of, strip_methods
 from lightning_forge.compiler import CompileReport, CompileSettings
-from lightning_forge.compiler.api import adopt_settings, plan_or_refuse, refuse_or_warn
+from lightning_forge.compiler.api import compile_settings, plan_or_refuse, refuse_or_warn
 from lightning_forge.compiler.regions import plan
 from lightning_forge.compiler.session import Session
 from lightning_forge.compiler.toolchain import check_toolchain
@@ -32,7 +33,8 @@ class Compile(ForgeCallback):
         dynamic: True makes sizes symbolic from the start, false never, and None once they have changed.
         options: The backend's options. Under Inductor they are applied on top of `mode`.
         regions: What to compile: `steps`, `blocks` (each repeated block, sharing graphs), or a list of submodule
-            names, globs and classes. `auto` is `steps`, and `blocks` under a sharded strategy.
+            names, globs and classes. `auto` is `steps` with each repeated block compiled once inside the step's graph,
+            and `blocks` under a sharded strategy.
         exclude: Submodules to keep eager, as names, globs or classes.
         compiler: A function to call in place of `torch.compile`, or its import path.
         cache_dir: A folder or fsspec URL that keeps compiled code for later runs. It holds code: trust it.
@@ -41,7 +43,7 @@ class Compile(ForgeCallback):
 
     Attributes:
         settings: The arguments, checked and frozen.
-        report: What has been compiled for the current model, as of the end of the last stage. None before that.
+        report: What has been compiled for the current model, as of the last batch. None before that.
     """
 
     def __init__(
@@ -88,14 +90,16 @@ class Compile(ForgeCallback):
         return cls(**CompileSettings.from_config(config).changed())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_model": None, "_session": None, "_lifted": None, "_ready": False}
+        return vars(self) | {"_model": None, "_session": None, "_adopted": None, "_lifted": None, "_ready": False}
 
     def _forget_model(self) -> None:
         self._model: weakref.ref[nn.Module] | None = None
         self._session: Session | None = None
+        self._adopted: CompileSettings | None = None
         # While a stage runs: what an earlier `compile_model` had set on the module.
         self._lifted: list[StandIn] | None = None
         self._ready = False
+        self._batches = 0
 
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -106,8 +110,14 @@ class Compile(ForgeCallback):
             raise CompileError("The Trainer has more than one `Compile` callback. Keep one: `regions` takes a list.")
         self._send_to_parent(trainer, "report")
         support = support_for(trainer.strategy)
-        settings = adopt_settings(self.settings, pl_module)
+        if self._model is None or self._model() is not pl_module:
+            self._forget_model()
+            self._model = weakref.ref(pl_module)
+        # `trainer.test()` after `trainer.fit(torch.compile(module))` gets the plain module.
+        found = compile_settings(pl_module) or self._adopted
         strip_methods(pl_module)
+        self._adopted = None if compile_settings(pl_module) else found
+        settings = self.settings.over(found)
         try:
             settings = support.compile_settings(settings)
             with support.together():
@@ -117,9 +127,8 @@ class Compile(ForgeCallback):
             return
         if not settings.enabled:
             return
-        same_model = self._model is not None and self._model() is pl_module
-        if self._session is None or not same_model or self._session.settings != settings:
-            self._model, self._session = weakref.ref(pl_module), Session(settings)
+        if self._session is None or self._session.settings != settings:
+            self._session = Session(settings)
         with support.together():
             self._session.open_cache(writer=trainer.local_rank == 0)
         self._ready = True
@@ -129,29 +138,37 @@ class Compile(ForgeCallback):
         if not self._ready or self._session is None or self._lifted is not None:
             return
         self._lifted = lift(stand_ins_of(pl_module))
-        settings = self._session.settings
+        settings, support = self._session.settings, support_for(trainer.strategy)
         # Blocks that a strategy asks for may be missing. That ends in a warning, not in an error.
-        chosen_by_user = self.settings.regions == settings.regions and not support_for(trainer.strategy).is_sharded
+        chosen_by_user = self.settings.regions == settings.regions and not support.is_sharded
         targets = (plan_or_refuse if chosen_by_user else plan)(pl_module, settings)
-        self._session.closed = False
+        self._session.closed, self._session.together = False, support.together
         self._session.install(targets)
-        self._had_batches = False
+        self._batches = 0
 
     def _stop(self, pl_module: pl.LightningModule) -> CompileReport | None:
         """Put the model back as it was, and return the report if it had been compiled."""
         if self._session is None or self._lifted is None:
             return None
-        self._session.closed = True
+        self._session.closed, self._session.together = True, contextlib.nullcontext
         lift(stand_ins_of(pl_module))
         put_back(self._lifted)
         self._lifted = None
         self.report = self._session.report()
         return self.report
 
-    def _after_batch(self, *args: Any, **kwargs: Any) -> None:
-        self._had_batches = True
-        if self._session is not None and self._lifted is not None:
-            self._session.save_cache()
+    def _after_batch(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        """Save and report whatever is new, because a long job may never reach its end."""
+        if self._session is None or self._lifted is None or trainer.sanity_checking:
+            return
+        self._session.save_cache()
+        if (report := self._session.report()) is not self.report:
+            self.report = report
+            for logger in trainer.loggers:
+                logger.log_metrics(report.scalars(), step=trainer.global_step)
+        self._batches += 1
+        if self._batches == 2:  # a step that cannot be traced has its networks compiled in the second batch
+            _warn_if_nothing(trainer, report, self._session.settings)
 
     on_fit_start = on_validation_start = on_test_start = on_predict_start = _start
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _after_batch
@@ -166,21 +183,20 @@ class Compile(ForgeCallback):
 
     @override
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        if (report := self._stop(pl_module)) is None or self._session is None:
-            return
-        self._session.save_cache()
-        self._print(trainer, report)
-        for logger in trainer.loggers:
-            logger.log_metrics(report.scalars(), step=trainer.global_step)
-        if self._had_batches and not report.graphs and trainer.is_global_zero:
-            warnings.warn(_why_nothing(report, self._session.settings), ForgeWarning, stacklevel=1)
+        if (report := self._stop(pl_module)) is not None and self._session is not None:
+            self._session.save_cache()
+            self._print(trainer, report)
+            if self._batches == 1:
+                _warn_if_nothing(trainer, report, self._session.settings)
 
     @override
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self._stop(pl_module)
 
 
-def _why_nothing(report: CompileReport, settings: CompileSettings) -> str:
+def _warn_if_nothing(trainer: pl.Trainer, report: CompileReport, settings: CompileSettings) -> None:
+    if report.graphs or not trainer.is_global_zero:
+        return
     if report.compiled:
         cause = (
             f"Dynamo found no tensor operations that it could trace in {', '.join(report.compiled[:3])}. Look for "
@@ -190,4 +206,4 @@ def _why_nothing(report: CompileReport, settings: CompileSettings) -> str:
         cause = "No repeated blocks were found, or none was called. Name the submodules to compile in `regions`."
     else:
         cause = f"Nothing that `regions={settings.regions!r}` selects was called, or all of it is excluded or disabled."
-    return f"Nothing was compiled, and the model ran eagerly. {cause}"
+    warnings.warn(f"Nothing was compiled, and the model runs eagerly. {cause}", ForgeWarning, stacklevel=1)

@@ -10,6 +10,7 @@ from torch import nn
 from torch._dynamo.eval_frame import DisableContext, OptimizedModule
 
 _ABSENT: Any = object()
+_WRAPPER_MARKS = ("_is_torch_compile", "_compile_kwargs")  # set on the wrapper, which passes them on to the module
 
 # An entry of a module's `__dict__` or `_modules`, and the value it has in the eager module.
 _Edit = tuple[dict[str, Any], str, Any]
@@ -55,12 +56,13 @@ def strip(module: nn.Module) -> nn.Module:
     """Make `module` and its submodules eager for good, in place, and return the plain module."""
     module = unwrap(module)
     _apply(list(_all_edits(module)))
+    _apply([(vars(child), mark, _ABSENT) for child in module.modules() for mark in _WRAPPER_MARKS])
     return module
 
 
 def strip_methods(module: nn.Module) -> None:
     """Undo for good what Lightning, `nn.Module.compile` and `torch.compile` did to the methods of `module` alone."""
-    _apply(list(_method_edits(module, stand_ins=False)))
+    _apply([*_method_edits(module, stand_ins=False), *((vars(module), mark, _ABSENT) for mark in _WRAPPER_MARKS)])
 
 
 def lift(stand_ins: Iterable[object]) -> list[StandIn]:

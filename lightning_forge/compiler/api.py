@@ -1,6 +1,5 @@
 """Compiling and uncompiling a module without a Trainer."""
 
-import dataclasses
 import inspect
 import warnings
 from typing import Any, TypeVar
@@ -91,16 +90,6 @@ def compile_report(module: nn.Module) -> CompileReport | None:
     _require_module("compile_report", module)
     session = session_of(module)
     return None if session is None else session.report()
-
-
-def adopt_settings(settings: CompileSettings, module: nn.Module) -> CompileSettings:
-    """Fill in the settings that are at their defaults from those that `module` is already compiled with."""
-    found, given = compile_settings(module), settings.changed()
-    if found is None:
-        return settings
-    if "backend" in given and settings.backend != found.backend:
-        given = {"mode": None, "options": None} | given  # those belong to the other backend
-    return dataclasses.replace(found, **given)
 
 
 def plan_or_refuse(module: nn.Module, settings: CompileSettings) -> list[Target]:

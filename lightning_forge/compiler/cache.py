@@ -113,8 +113,9 @@ def _verify(archive: zipfile.ZipFile) -> None:
         files.join_inside("", name)
     if damaged := archive.testzip():
         raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+    has_kernels = any(name.endswith(".so") for name in _entries(archive))  # a run on a GPU seldom has any
     for part, here in _machine().items():
-        if (there := manifest["built_for"].get(part)) != here:
+        if (there := manifest["built_for"].get(part)) != here and (has_kernels or part != "CPU"):
             raise ValueError(f"it is stale, having been built for {part} {there}, where this is {here}")
 
 

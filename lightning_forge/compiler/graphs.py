@@ -35,11 +35,12 @@ class Graphs:
 
     Attributes:
         defers_metrics: Whether metrics can still be put off, which needs the method to be one graph.
+        nests_blocks: Whether repeated blocks can still be shared subgraphs, which needs that too.
         given_up: Why the method now runs eagerly around its networks, if it does.
     """
 
     def __init__(self, settings: CompileSettings) -> None:
-        self.defers_metrics = True
+        self.defers_metrics = self.nests_blocks = True
         self.given_up: CompileEvent | None = None
         self._settings = settings
         self._entries: dict[object, Callable[..., Any]] = {}

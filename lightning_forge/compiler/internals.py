@@ -6,7 +6,6 @@ import functools
 import inspect
 import sys
 import traceback
-import types
 import typing
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -24,6 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 Untraceable = (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError)
 CompilerFailed = (exc.ShortenTraceback, exc.InternalTorchDynamoError, exc.FailOnRecompileLimitHit)
+AnyCompileFailure = (exc.TorchDynamoException, *CompilerFailed)
 
 graph_break = torch._dynamo.graph_break
 error_on_graph_break = torch._dynamo.error_on_graph_break
@@ -59,15 +59,23 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def is_in_ddp() -> bool:
+    """Whether DDP's `forward` is running. Dynamo then splits each graph at the gradient buckets."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
 @contextlib.contextmanager
 def dynamo_settings(dynamic_sources: Iterable[str]) -> Iterator[None]:
     """Let integer attributes become symbolic, those that match a pattern at once, and notice new module hooks."""
-    sources = ",".join(filter(None, [torch.compiler.config.dynamic_sources, *dynamic_sources]))
-    with (
-        torch._dynamo.config.patch(allow_unspec_int_on_nn_module=True, skip_nnmodule_hook_guards=False),
-        torch.compiler.config.patch(dynamic_sources=sources),  # type: ignore[attr-defined]
-    ):
+    # `config.patch` leaves a context variable behind each time, which would add up over a long run.
+    dynamo, compiler = torch._dynamo.config, torch.compiler.config
+    before = dynamo.allow_unspec_int_on_nn_module, dynamo.skip_nnmodule_hook_guards, compiler.dynamic_sources
+    try:
+        dynamo.allow_unspec_int_on_nn_module, dynamo.skip_nnmodule_hook_guards = True, False
+        compiler.dynamic_sources = ",".join(filter(None, [compiler.dynamic_sources, *dynamic_sources]))
         yield
+    finally:
+        dynamo.allow_unspec_int_on_nn_module, dynamo.skip_nnmodule_hook_guards, compiler.dynamic_sources = before
 
 
 def eager_randomness() -> contextlib.AbstractContextManager[Any]:
@@ -185,6 +193,7 @@ class Activity:
         start = next((index + 1 for index, record in enumerate(records) if record is self._last), 0)
         reasons = utils.graph_break_reasons
         breaks = reasons[self._breaks if self._breaks <= len(reasons) else 0 :]
+        breaks = [each for each in breaks if not each.reason.startswith("DDPOptimizer")]  # splits at the buckets
         inductor = utils.counters["inductor"]
         counts = utils.counters["stats"]["unique_graphs"], inductor["fxgraph_cache_hit"], inductor["fxgraph_cache_miss"]
         added = tuple(now - before if now >= before else now for now, before in zip(counts, self._counts, strict=True))
@@ -227,15 +236,15 @@ def used_cache_files() -> set[Path]:
     from torch.compiler._cache import CacheArtifactManager
 
     folder = inductor_folder()
-    found = set(folder.glob("??/" + "?" * 52 + ".so"))  # the probes for vector instructions
+    modules = [module for name, module in list(sys.modules.items()) if name.endswith(".kernel") and module]
+    found = {Path(file) for module in modules if (file := vars(module).get("__file__", "")) and file.endswith(".so")}
+    if any(path.is_relative_to(folder) for path in found):
+        found.update(folder.glob("??/" + "?" * 52 + ".so"))  # the probes for vector instructions
     for artifact in CacheArtifactManager._seen_artifacts:
         key = artifact.key
         patterns = {"inductor": f"fxgraph/{key[1:3]}/{key}/*", "aot_autograd": f"aotautograd/{key}/*", "autotune": key}
         if pattern := patterns.get(artifact.type()):
             found.update(folder.glob(pattern))
-    for name, module in list(sys.modules.items()):
-        if name.endswith(".kernel") and isinstance(module, types.ModuleType) and module.__file__:
-            found.add(Path(module.__file__))
     return {path for path in found if path.is_relative_to(folder) and path.is_file() and path.name[0] != "."}
 
 

@@ -61,24 +61,26 @@ class Recorder:
             self.catch_up()
             self._calls.remove(call)
 
-    def note(self, field: str, item: object) -> None:
-        """Add `item` to a list in the report, once."""
-        if item not in (items := getattr(self.report, field)):
-            self._set(**{field: (*items, item)})
+    def note(self, field: str, *items: object) -> None:
+        """Add `items` to a list in the report, each once."""
+        known = getattr(self.report, field)
+        if new := [item for item in items if item not in known]:
+            self._set(**{field: (*known, *new)})
 
     def catch_up(self) -> None:
         """Read Dynamo's new records. Between calls, only the backward passes of our graphs count."""
         if not self._activity.is_new():
             return
-        attempts, breaks, counts = self._activity.read()
+        attempts, breaks, (graphs, hits, misses) = self._activity.read()
         if self._calls:
             call = self._calls[-1]
-            self._add(**dict(zip(("graphs", "cache_hits", "cache_misses"), counts, strict=True)))
+            self._add(graphs=graphs)
             for reason, stack in breaks:
                 self._graph_break(call, reason, stack)
             for attempt in attempts:
                 self._attempt(call, attempt)
-        self._add(compile_seconds=sum(each.seconds for each in attempts if each.compile_id in self._compile_ids))
+        if seconds := sum(each.seconds for each in attempts if each.compile_id in self._compile_ids):
+            self._add(compile_seconds=seconds, cache_hits=hits, cache_misses=misses)
 
     def _graph_break(self, call: Call, reason: str, stack: list[traceback.FrameSummary]) -> None:
         event = call.site.event(summary(reason), stack)

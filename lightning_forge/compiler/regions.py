@@ -36,7 +36,12 @@ def plan(model: nn.Module, settings: CompileSettings) -> list[Target]:
     excluded = _select(model, settings.exclude, "exclude").values()
     eager = {id(inner) for module in excluded for inner in module.modules()}
     if settings.regions in ("auto", "steps"):
-        methods = _own_methods(model)
+        written = _own_methods(model)
+        methods = [name for name in written if _can_compile(model, name)]
+        if any(internals.is_disabled(getattr(model, name)) for name in written):
+            methods = [name for name in methods if name != "forward"]  # or a disabled step would run it compiled
+            if not methods:
+                return []
         if eager or not methods:
             used = {name for method in methods for name in usage_of(getattr(model, method), model).read}
             return networks(model, "", used, eager)
@@ -84,9 +89,8 @@ def _whole_or_parts(module: nn.Module, path: str, used: Collection[str], eager: 
 
 def _own_methods(model: nn.Module) -> list[str]:
     if not is_lightning_module(model):
-        return ["forward"] if _can_compile(model, "forward") and not _is_off_limits(model) else []
-    written = (name for name in (*STEPS, "forward") if name in vars(model) or own_function(type(model), name))
-    return [name for name in written if _can_compile(model, name)]
+        return [] if isinstance(model, torch.jit.ScriptModule) else ["forward"]
+    return [name for name in (*STEPS, "forward") if name in vars(model) or own_function(type(model), name)]
 
 
 def _can_compile(module: nn.Module, method: str) -> bool:

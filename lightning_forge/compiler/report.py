@@ -1,8 +1,6 @@
 """What came of compiling a model."""
 
 import dataclasses
-import re
-from collections import Counter
 
 _SHOWN = 3
 
@@ -27,6 +25,7 @@ class CompileReport:
     Attributes:
         backend: The backend's name.
         compiled: The methods and submodules that ran through the compiler.
+        shared: The repeated blocks that were marked to share a subgraph inside those.
         graphs: How many graphs were compiled.
         compile_seconds: Time spent compiling, backward passes included.
         graph_breaks: Each place where a graph had to end.
@@ -40,6 +39,7 @@ class CompileReport:
 
     backend: str
     compiled: tuple[str, ...] = ()
+    shared: tuple[str, ...] = ()
     graphs: int = 0
     compile_seconds: float = 0.0
     graph_breaks: tuple[CompileEvent, ...] = ()
@@ -70,6 +70,8 @@ class CompileReport:
         if self.cache_hits or self.cache_misses:
             figures.append(f"{self.cache_hits} of {self.cache_hits + self.cache_misses} cache hits")
         lines = [f"Compile ({self.backend}): {_fold(self.compiled) or 'nothing'}", f"  {', '.join(figures)}"]
+        if self.shared:
+            lines.append(f"  shared subgraphs: {_fold(self.shared)}")
         if self.checked:
             lines.append(f"  matches eager: {_fold(self.checked)}")
         for label, field in ("graph break", "graph_breaks"), ("recompile", "recompiles"), ("eager", "fallbacks"):
@@ -86,7 +88,11 @@ def _count(number: int, noun: str) -> str:
 
 def _fold(names: tuple[str, ...]) -> str:
     """List names, with `blocks.0` to `blocks.11` as `blocks.* (12)`."""
-    patterns = {name: re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in names}
-    counts = Counter(patterns.values())
-    shown = (f"{pattern} ({counts[pattern]})" if counts[pattern] > 1 else name for name, pattern in patterns.items())
-    return ", ".join(dict.fromkeys(shown))
+    groups: dict[tuple[str, ...], list[list[str]]] = {}
+    for parts in (name.split(".") for name in names):
+        groups.setdefault(tuple("*" if part.isdigit() else part for part in parts), []).append(parts)
+    return ", ".join(
+        ".".join(column[0] if len(set(column)) == 1 else "*" for column in zip(*group, strict=True))
+        + (f" ({len(group)})" if len(group) > 1 else "")
+        for group in groups.values()
+    )

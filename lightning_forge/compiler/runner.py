@@ -14,8 +14,9 @@ from lightning_forge.common.compiled import lift, put_back, uncompiled
 from lightning_forge.common.pytree import tree_map_only
 from lightning_forge.compiler import internals, layer_cache
 from lightning_forge.compiler.check import Check
-from lightning_forge.compiler.deferral import Deferral
+from lightning_forge.compiler.deferral import Deferral, Queue
 from lightning_forge.compiler.graphs import concerns_tensors
+from lightning_forge.compiler.nesting import Nesting
 from lightning_forge.compiler.recorder import Call, Site, summary
 from lightning_forge.compiler.regions import Target, likeness, networks
 from lightning_forge.compiler.report import CompileEvent
@@ -42,6 +43,7 @@ class Runner:
         self._layer_index = layer_cache.layer_index(self._module) if method.path else None
         self._copies_outputs = self._settings.uses_cuda_graphs
         self._dynamic = self._changing_integers()
+        self._nesting = Nesting(self._module) if self._settings.nests_blocks and not method.path else None
         self._is_split = False
         self._checked_in: set[bool] = set()
         if reason := self._never_one_graph():
@@ -72,12 +74,7 @@ class Runner:
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, variant: str = "") -> Any:
         try:
-            if self._deferral.metrics and self._graphs.defers_metrics:
-                # Dynamo raises before it runs anything, so the second attempt repeats nothing.
-                with contextlib.suppress(*internals.Untraceable):
-                    return self._run_with("later", args, kwargs, variant)
-                self._graphs.defers_metrics = False
-            return self._run_with("traced" if self._settings.fullgraph else "outside", args, kwargs, variant)
+            output, queue = self._run_best(args, kwargs, variant)
         except internals.Untraceable as error:
             event = self._site.event(summary(str(error)), internals.user_stack(error))
             fix = "Move that out of the method, `exclude` its layer, or compile without `fullgraph=True`."
@@ -85,8 +82,28 @@ class Runner:
         except internals.CompilerFailed as error:
             fix = "Keep the layer at fault eager with `exclude`, or try another `backend`."
             raise CompileError(f"Compiling `{self._site.name}` failed: {str(error).strip()}\n{fix}") from error
+        queue.flush()
+        output = queue.settle(output)
+        if queue.settle_strays():
+            self._graphs.defers_metrics = False  # the search for them is too slow for every step
+        return output
 
-    def _run_with(self, metrics: str, args: tuple[Any, ...], kwargs: dict[str, Any], variant: str) -> Any:
+    def _run_best(self, args: tuple[Any, ...], kwargs: dict[str, Any], variant: str) -> tuple[Any, Queue]:
+        """Take the most ambitious way that works. Those that need one graph raise before they have run anything."""
+        graphs, nesting = self._graphs, self._nesting
+        if nesting and nesting.names and graphs.nests_blocks and graphs.defers_metrics and not internals.is_in_ddp():
+            with contextlib.suppress(*internals.AnyCompileFailure), nesting.active():
+                result = self._run_with("later", args, kwargs, f"nested {variant}")
+                self._session.recorder.note("shared", *nesting.names)
+                return result
+            graphs.nests_blocks = False
+        if self._deferral.metrics and graphs.defers_metrics:
+            with contextlib.suppress(*internals.Untraceable):
+                return self._run_with("later", args, kwargs, variant)
+            graphs.defers_metrics = False
+        return self._run_with("traced" if self._settings.fullgraph else "outside", args, kwargs, variant)
+
+    def _run_with(self, metrics: str, args: tuple[Any, ...], kwargs: dict[str, Any], variant: str) -> tuple[Any, Queue]:
         entry = self._graphs.entry((variant, self._module.training, torch.is_grad_enabled()))
         function: Any = self._method.plain()
         owner = self._module if getattr(function, "__self__", None) is self._module else None
@@ -97,12 +114,7 @@ class Runner:
             internals.dynamo_settings(self._dynamic),
             internals.error_on_graph_break(True) if metrics == "later" else contextlib.nullcontext(),
         ):
-            output = entry(function if owner is None else function.__func__, owner, args, kwargs, queue)
-        queue.flush()
-        output = queue.settle(output)
-        if queue.settle_strays():
-            self._graphs.defers_metrics = False  # the search for them is too slow for every step
-        return output
+            return entry(function if owner is None else function.__func__, owner, args, kwargs, queue), queue
 
     @contextlib.contextmanager
     def _inner_forwards_lifted(self) -> Iterator[None]:
@@ -127,7 +139,11 @@ class Runner:
                 return self._run(args, kwargs, variant="check")
 
         check = Check(self._module, self._method.path, self._site.name, args, kwargs)
-        with self._session.check_in_progress():
+        on_every_rank = self._method.name == "training_step"
+        with (
+            self._session.once_together() if on_every_rank else contextlib.nullcontext(),
+            self._session.check_in_progress(),
+        ):
             if check.compare(eager, self._run, with_eager_randomness):
                 self._session.recorder.note("checked", self._site.name)
         self._checked_in.add(torch.is_grad_enabled())

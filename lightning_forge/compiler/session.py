@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -26,14 +26,16 @@ class Session:
     Attributes:
         closed: Whether the methods run eagerly. One that other code has wrapped cannot be taken off its module.
         checking: Whether a comparison with eager is under way.
+        together: Gives a context in which an error on one rank is raised on all.
     """
 
     def __init__(self, settings: CompileSettings) -> None:
         self.settings = settings
-        self.closed = self.checking = False
+        self.closed = self.checking = self._has_met = False
+        self.together: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._graphs: dict[object, Graphs] = {}
         self._cache: Cache | None = None
-        self._saves = False
+        self._saves = self._saves_before_calls = False
         self._saved_at = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -68,6 +70,11 @@ class Session:
         finally:
             self.checking = False
 
+    def once_together(self) -> contextlib.AbstractContextManager[None]:
+        """Return `together()` the first time. Later, the ranks may no longer compile the same things."""
+        first, self._has_met = not self._has_met, True
+        return self.together() if first else contextlib.nullcontext()
+
     def open_cache(self, *, writer: bool) -> None:
         """Load `cache_dir`, once. Raises `CompileError` if it can be neither read nor written."""
         if self.settings.cache_dir is not None and self._cache is None:
@@ -81,6 +88,7 @@ class Session:
         if self.settings.cache_dir is not None and self._cache is None:
             self.open_cache(writer=os.environ.get("LOCAL_RANK", "0") == "0")
             if self._cache is not None and self._saves:
+                self._saves_before_calls = True
                 weakref.finalize(self, self._cache.save)
 
     def save_cache(self) -> None:
@@ -90,9 +98,10 @@ class Session:
             self._cache.save()
 
     def before_call(self) -> None:
-        """Save what earlier calls and their backward passes have compiled."""
+        """Without a Trainer to mark the end of a step, save what earlier calls and their backward passes compiled."""
         self.open_cache_without_trainer()
-        self.save_cache()
+        if self._saves_before_calls:
+            self.save_cache()
 
 
 def session_of(module: nn.Module) -> Session | None:

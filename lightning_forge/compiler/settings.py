@@ -89,12 +89,27 @@ class CompileSettings:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default}
 
+    def over(self, other: Self | None) -> Self:
+        """Return these settings, with those that are at their defaults taken from `other`."""
+        if other is None:
+            return self
+        given = self.changed()
+        if "backend" in given and self.backend != other.backend:
+            given = {"mode": None, "options": None} | given  # those belong to the other backend
+        return dataclasses.replace(other, **given)
+
     def torch_arguments(self) -> dict[str, Any]:
         """Return the arguments for `torch.compile`. Defaults are left out, so a `compiler` keeps its own."""
         arguments = {name: value for name, value in self.changed().items() if name in _TORCH_ARGUMENTS}
         if self.options is not None:  # torch.compile refuses both at once, and edits the dict
             arguments["options"] = internals.inductor_modes().get(arguments.pop("mode", ""), {}) | self.options
         return arguments
+
+    @property
+    def nests_blocks(self) -> bool:
+        """Whether to compile a repeated block once inside a step's graph. Other backends may not know subgraphs."""
+        known = self.backend in ("inductor", "aot_eager") and self.compiler is None
+        return self.regions == "auto" and known and not self.uses_cuda_graphs
 
     @property
     def uses_cuda_graphs(self) -> bool:

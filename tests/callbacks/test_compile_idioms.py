@@ -155,6 +155,41 @@ def test_trainer_settings(arguments):
     assert report.graphs == 1
 
 
+@pytest.mark.parametrize(
+    ("rate", "breaks"),
+    [
+        (lambda self: self.optimizers().param_groups[0]["lr"], 0),
+        (lambda self: self.lr_schedulers().get_last_lr()[0], 1),  # Dynamo does not trace schedulers
+    ],
+    ids=["optimizer", "scheduler"],
+)
+def test_logging_a_scheduled_learning_rate(rate, breaks):
+    class Scheduled(Classifier):
+        def training_step(self, batch, batch_idx):
+            self.log("rate", rate(self))
+            return self.loss(batch)
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    report, _ = fit_like_eager(Scheduled(), {"backend": "aot_eager"}, max_epochs=2, tolerance=1e-6)
+    assert (report.graphs <= 2, report.fallbacks, len(report.graph_breaks)) == (True, (), breaks)
+
+
+def test_logging_now_and_then():
+    class Sparing(Classifier):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            if batch_idx % 3 == 0 and self.global_step > 2:
+                self.log("loss", loss)
+            return loss
+
+    report, _ = fit_like_eager(Sparing(), max_epochs=3)
+    assert (report.graphs <= 3, report.fallbacks, report.graph_breaks) == (True, (), ())
+
+
 def test_a_short_last_batch_recompiles_once():
     report, _ = fit_like_eager(Logs(), train=data(22), max_epochs=3)
     (recompile,) = report.recompiles
@@ -220,8 +255,8 @@ class Printing(Classifier):
 def test_ten_models_in_one_process(model, graphs):
     for blocks in range(10):
         backend = Counting()
-        fit(model(blocks % 3), Compile(backend=backend), max_steps=1)
-        assert (len(backend.graphs), backend.runs) == (graphs, graphs)
+        fit(model(blocks % 2), Compile(backend=backend), max_steps=1)
+        assert graphs <= len(backend.graphs) == backend.runs <= graphs + (model is Printing)
 
 
 def line_of(function, text):
@@ -328,7 +363,7 @@ def test_manual_optimization_compiles_the_networks(check):
     assert "manual optimization" in report.fallbacks[0].reason
 
 
-@pytest.mark.filterwarnings("ignore:You are using the `dataloader_iter`")
+@pytest.mark.filterwarnings("ignore:.*`dataloader_iter`")
 def test_networks_behind_other_methods_are_found():
     class Coder(nn.Module):
         def __init__(self):

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_forge.callbacks.compile import Compile
+from lightning_forge.compiler import compile_model, compile_report
 from tests.helpers import make_trainer
 
 
@@ -31,6 +32,14 @@ class Counting:
 
     def count(self, operation):
         return sum(operation in str(node.target) for graph in self.graphs for node in graph.graph.nodes)
+
+
+def miscompiling(graph, inputs):
+    """A backend that takes every `tanh` for a sine."""
+    for node in graph.graph.find_nodes(op="call_method", target="tanh"):
+        node.target = "sin"
+    graph.recompile()
+    return graph
 
 
 class Block(nn.Module):
@@ -96,6 +105,20 @@ def data(rows=24, batch_size=4):
 def attributes(module):
     """Every submodule's `vars()`."""
     return {name: dict(vars(inner)) for name, inner in module.named_modules()}
+
+
+def run_like_eager(model, *args, pick=lambda output: output, **settings):
+    """Run forward and backward twice, compiled and eagerly, and return the report and the default backend."""
+    eager, backend = copy.deepcopy(model), Counting()
+    compile_model(model, **{"backend": backend} | settings)
+    results = []
+    for each in (model, eager):
+        torch.manual_seed(0)
+        for _ in range(2):
+            (output := pick(each(*args))).square().sum().backward()
+        results.append((output, [parameter.grad for parameter in each.parameters()], each.state_dict()))
+    torch.testing.assert_close(*results)
+    return compile_report(model), backend
 
 
 def fit(model, *callbacks, train=None, val=None, **arguments):

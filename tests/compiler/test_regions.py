@@ -1,7 +1,5 @@
 """What `regions` and `exclude` compile."""
 
-import copy
-
 import pytest
 import torch
 import transformers
@@ -10,23 +8,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from lightning_forge.compiler import compile_model, compile_report
 from lightning_forge.errors import CompileError
-from tests.compiler.models import Block, Classifier, Counting
+from tests.compiler.models import Block, Classifier, run_like_eager
 
 X = torch.linspace(-1, 1, 12).reshape(3, 4)
-
-
-def run_like_eager(model, *args, pick=lambda output: output, kwargs=None, **settings):
-    """Run forward and backward twice, compiled and eagerly, and return the report and the backend."""
-    eager, backend = copy.deepcopy(model), Counting()
-    compile_model(model, backend=backend, **settings)
-    results = []
-    for each in (model, eager):
-        torch.manual_seed(0)
-        for _ in range(2):
-            (output := pick(each(*args, **kwargs or {}))).square().sum().backward()
-        results.append((output, [parameter.grad for parameter in each.parameters()], each.state_dict()))
-    torch.testing.assert_close(*results)
-    return compile_report(model), backend
 
 
 @pytest.mark.parametrize(

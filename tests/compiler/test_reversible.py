@@ -1,5 +1,6 @@
 """Compiling in place, and getting the plain module back."""
 
+import contextvars
 import copy
 import inspect
 import io
@@ -8,6 +9,7 @@ import threading
 import types
 
 import pytest
+import pytorch_lightning
 import torch
 from lightning.pytorch.utilities.compile import from_compiled as lightning_from_compiled
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -211,6 +213,17 @@ def test_a_wrong_argument_is_named(function, value, named):
         function(value)
 
 
+def test_a_module_of_the_other_lightning_namespace_round_trips():
+    class Other(pytorch_lightning.LightningModule):
+        def training_step(self, batch):
+            return batch.sin()
+
+    before = attributes(model := Other())
+    from_compiled(torch.compile(model, backend=(backend := Counting()))).training_step(X)
+    assert backend.runs == 1
+    assert attributes(to_uncompiled(model)) == before
+
+
 def test_from_compiled_refuses_a_plain_module():
     with pytest.raises(ValueError, match="compile_model"):
         from_compiled(Classifier())
@@ -228,8 +241,11 @@ def test_dynamo_settings_are_scoped_to_the_call():
         return torch._dynamo.config.get_config_copy(), torch.compiler.config.get_config_copy()
 
     before = settings()
-    compile_model(Classifier(), backend="eager")(X)
+    (model := compile_model(Classifier(), backend="eager"))(X)
     assert settings() == before
+    variables = len(contextvars.copy_context())
+    model(X)
+    assert len(contextvars.copy_context()) == variables
 
 
 def test_an_observer_sees_eager_operations_and_spoils_nothing():

@@ -1,0 +1,171 @@
+"""Repeated blocks as shared subgraphs of one graph, with blocks that are less alike than they look."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch._dynamo.backends import debugging, registry
+from torch.utils.checkpoint import checkpoint
+
+from lightning_forge import Compile, compile_model, compile_report
+from tests.callbacks.test_compile_idioms import Metrics
+from tests.compiler.models import Block, attributes, fit, run_like_eager
+
+X = torch.linspace(-1, 1, 12).reshape(3, 4)
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.last = nn.Linear(4, 4), nn.Dropout(0.0)
+        self.scale, self.offset = 1.0, torch.randn(4)
+
+    def forward(self, x, skip):
+        self.penalty = x.cos().mean()
+        return self.last(self.linear(x).tanh()) * self.scale + skip.sin() + self.offset
+
+
+class Tower(nn.Module):
+    def __init__(self, layers=4):
+        super().__init__()
+        self.stem, self.layers = nn.Linear(4, 4), nn.ModuleList(Layer() for _ in range(layers))
+
+    def call(self, layer, x, skip):
+        return layer(x, skip) + layer.penalty
+
+    def forward(self, x):
+        x = skip = self.stem(x)  # the first layer gets one tensor twice
+        for layer in self.layers:
+            x = self.call(layer, x, skip)
+        return x
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs that reach `aot_eager`."""
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(graph)
+        return debugging.aot_eager(graph, inputs)
+
+    backend._tags = registry.lookup_backend("aot_eager")._tags
+    monkeypatch.setitem(registry._COMPILER_FNS, "aot_eager", backend)
+    return seen
+
+
+def subgraphs(graph):
+    return [name for name, _ in graph.named_modules() if "subgraph" in name]
+
+
+def test_blocks_share_a_subgraph_and_leave_no_trace(graphs):
+    model = Tower(5)
+    report, _ = run_like_eager(model, X, backend="aot_eager")
+    assert (report.graphs, len(report.shared), len(subgraphs(graphs[0]))) == (1, 5, 2)
+    assert "shared subgraphs: layers.* (5)" in str(report)
+    assert not any("forward" in found for found in attributes(model.layers).values())
+
+
+def test_blocks_that_differ_each_do_their_own_work():
+    model = Tower(6)
+    model.layers[0].requires_grad_(False)
+    model.layers[1].scale = 2.0
+    model.layers[2].linear.register_forward_hook(lambda *arguments: -arguments[2])
+    model.layers[3].linear.weight = model.layers[2].linear.weight
+    model.layers[4].last.p = model.layers[5].last.p = 0.5
+    report, _ = run_like_eager(model, X, backend="aot_eager")
+    assert (report.graphs, len(report.shared)) == (1, 6)
+
+
+def test_checkpointed_blocks_and_a_new_batch_size():
+    class Plain(Layer):
+        def forward(self, x, skip):
+            return self.linear(x).tanh() + skip
+
+    class Checkpointed(Tower):
+        def call(self, layer, x, skip):
+            return checkpoint(layer, x, skip, use_reentrant=False)
+
+    model = Checkpointed()
+    model.layers = nn.ModuleList(Plain() for _ in range(4))
+    expected = model(X[:2])
+    report, _ = run_like_eager(model, X, backend="aot_eager")
+    torch.testing.assert_close(model(X[:2]), expected)
+    assert (len(report.shared), compile_report(model).graphs) == (4, 2)
+
+
+def test_a_step_with_logging_and_metrics_keeps_its_graph_from_fit_to_fit():
+    model = Metrics()
+    model.blocks = nn.ModuleList(Block() for _ in range(4))
+    eager, callback = copy.deepcopy(model), Compile(backend="aot_eager", check=True)
+    for _ in range(2):
+        torch.testing.assert_close(fit(model, callback, max_steps=3), fit(eager, max_steps=3))
+    assert (callback.report.graphs, len(callback.report.shared)) == (1, 4)
+
+
+class Averaging(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x, skip):
+        self.total.add_(x.detach().sum(0))
+        return super().forward(x, skip)
+
+
+class Breaking(Layer):
+    def forward(self, x, skip):
+        print(end="")
+        return super().forward(x, skip)
+
+
+@pytest.mark.parametrize("layer", [Averaging, Breaking])
+def test_blocks_that_cannot_be_subgraphs_compile_flat_and_run_once(layer):
+    model = Tower()
+    model.layers = nn.ModuleList(layer() for _ in range(4))
+    report, _ = run_like_eager(model, X, backend="aot_eager")
+    assert report.graphs >= 1
+    assert bool(report.graph_breaks) == (layer is Breaking)
+    assert not report.shared or layer is Averaging  # newer releases can
+
+
+@pytest.mark.parametrize(
+    ("layers", "last", "settings"),
+    [(3, nn.Identity, {}), (4, nn.Identity, {"regions": "steps"}), (4, nn.BatchNorm1d, {})],
+)
+def test_nothing_is_shared_where_that_would_not_pay_or_is_not_wanted(layers, last, settings, graphs):
+    model = Tower(layers)
+    for layer in model.layers:
+        layer.last = last(4)
+    compile_model(model, backend="aot_eager", **settings)(X)
+    assert (compile_report(model).shared, list(map(subgraphs, graphs))) == ((), [[]])
+
+
+def test_a_hugging_face_decoder_shares_its_layers(graphs):
+    sizes = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=4, **sizes))
+
+    def logits_and_cache(output):
+        return torch.cat([output.logits.flatten(), *(layer.keys.flatten() for layer in output.past_key_values.layers)])
+
+    report, _ = run_like_eager(model, torch.arange(10).reshape(2, 5), pick=logits_and_cache, backend="aot_eager")
+    assert (report.graphs, len(report.shared), len(subgraphs(graphs[0]))) == (1, 4, 1)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_inductor_draws_a_new_dropout_mask_for_each_block_and_call(device):
+    class Masks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Sequential(nn.Linear(4, 64), nn.Dropout()) for _ in range(4))
+
+        def forward(self, x):
+            return torch.stack([layer(x) for layer in self.layers])
+
+    model = compile_model(Masks().to(device))
+    with torch.no_grad():
+        masks = torch.cat([model(X.to(device)) for _ in range(2)]).flatten(1) != 0
+    assert len(compile_report(model).shared) == 4
+    assert len(masks.unique(dim=0)) == 8
