@@ -70,7 +70,10 @@ def automatic(
         if slot not in (batch or ()) and (slot in varied or slot in more or len(set(_history(calls, slot))) > 1)
     ]
     others = [part for group in _grouped(calls, moving) for part in _split(calls[0], group, moves_alone)]
-    names = ["length"] if len(others) == 1 else [f"{group[0][0]}_dim{group[0][1]}" for group in others]
+    firsts = [group[0] for group in others]
+    counts = collections.Counter(name for name, _ in moving)
+    names = [f"{name}_length" if counts[name] == 1 else f"{name}_dim{axis}" for name, axis in firsts]
+    names = ["length"] if len(others) == 1 else names
     groups = ({"batch": batch} if batch else {}) | dict(zip(names, others, strict=True))
     return Axes(groups, "batch" if batch else None)
 

@@ -1,6 +1,7 @@
 """Reading the symbolic conditions that `torch.export` records, and spelling them out in a format's own operations."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -31,7 +32,6 @@ _OPERATIONS = {
     "Or": "logical_or",
     "Not": "logical_not",
 }
-_BOUNDS = (sympy.Le, sympy.Lt, sympy.Ge, sympy.Gt)
 _FAR = [(1 << power) + offset for power in range(9, 25) for offset in (0, 1, 13)]
 
 
@@ -93,21 +93,27 @@ def _limit(condition: Any, guard: internals.Guard, axes: Axes, base: Sizes) -> L
     holds = _function(condition, [_symbol(name).name for name in names])
     landmarks = {*base.values(), *(abs(int(each)) for each in condition.atoms(sympy.Integer))}
     samples = sorted({*range(1, 512), *_FAR, *(max(1, mark + step) for mark in landmarks for step in (-1, 0, 1))})
-    nearest, endless = [], False
+    nearest, endless, breaks = [], False, {}
+
+    def along(name: str, others: Sizes) -> Callable[[int], bool]:
+        return lambda size: holds(*(size if each == name else others[each] for each in names))
+
     for name in names:
-
-        def holds_at(size: int, name: str = name) -> bool:
-            return holds(*(size if each == name else base[each] for each in names))
-
-        broken = [size for size in samples if not holds_at(size)]
+        if not (broken := list(itertools.filterfalse(along(name, base), samples))):
+            continue
         endless |= sum(size >= _FAR[-6] for size in broken) > 1
         below, above = [size for size in broken if size < base[name]], [size for size in broken if size > base[name]]
-        edges = [_edge(holds_at, base[name], size) for size in (*below[-1:], *above[:1])]
+        edges = [_edge(along(name, base), base[name], size) for size in (*below[-1:], *above[:1])]
         nearest += [{name: size} for size in edges]
-        if len(names) == 1 and isinstance(condition, _BOUNDS) and len(edges) == 1:
-            beyond = [size for size in samples if (size <= edges[0] if below else size >= edges[0])]
-            if broken == beyond:
-                condition = _symbol(name) >= edges[0] + 1 if below else _symbol(name) <= edges[0] - 1
+        breaks[name] = broken
+    if len(breaks) == 1:  # torch words a plain bound in many ways, and with axes that have no part in it
+        ((name, broken),) = breaks.items()
+        others = [dict.fromkeys(names, size) for size in (1, 2, 7, 1024) if len(names) > 1]
+        if all(list(itertools.filterfalse(along(name, each), samples)) == broken for each in others):
+            condition = condition.xreplace({_symbol(each): base[each] for each in names if each != name})
+            edge = nearest[0][name]
+            if broken == [size for size in samples if (size <= edge if edge < base[name] else size >= edge)]:
+                condition = _symbol(name) >= edge + 1 if edge < base[name] else _symbol(name) <= edge - 1
     if not nearest and not guard.is_branch:
         return None
     return Limit(

@@ -10,13 +10,16 @@ import re
 import sys
 import sysconfig
 import traceback
+import types
 import warnings
 from collections.abc import Iterable, Iterator
+from typing import Self
 
 import torch
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _MACHINERY = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+_CALLER = os.path.join(os.path.dirname(__file__), "targets.py")
 _INSTALLED = re.compile(r"[\\/](?:site|dist)-packages[\\/](\w+)")
 _TOOLS = {"onnxscript", "onnx_ir", "onnx", "onnxruntime", "sympy", "lightning", "pytorch_lightning"}
 _NOISY_LOGGERS = ("torch", "onnxscript", "onnx_ir")
@@ -28,6 +31,11 @@ class Place:
 
     file: str
     line: int
+
+    @classmethod
+    def of(cls, frame: types.FrameType) -> Self:
+        """Return the line that `frame` is running."""
+        return cls(frame.f_code.co_filename, frame.f_lineno)
 
     @property
     def short(self) -> str:
@@ -47,31 +55,36 @@ def is_model_code(file: str) -> bool:
     return installed[1] not in _TOOLS if installed else not file.startswith(_STANDARD_LIBRARY)
 
 
-def model_frames(places: Iterable[Place]) -> tuple[Place, ...]:
+def _model_frames(stack: Iterable[Place]) -> tuple[Place, ...]:
     """From a stack, outermost first, pick the model's innermost line, and the user's own that led there."""
-    stack = list(places)
-    entry = max(
-        (
-            index
-            for index, place in enumerate(stack)
-            if place.file.endswith("targets.py") and not is_model_code(place.file)
-        ),
-        default=-1,
-    )
-    inside = [place for place in stack[entry + 1 :] if is_model_code(place.file)]
+    inside = [place for place in stack if is_model_code(place.file)]
     own = [place for place in inside if not _INSTALLED.search(place.file)]
     return tuple(dict.fromkeys([*inside[-1:], *own[-1:]]))
 
 
+def _in_model(frames: Iterable[tuple[types.FrameType, int]]) -> tuple[Place, ...]:
+    """Like `_model_frames`, for the part of a live stack that is below our call of the model."""
+    stack = [Place(frame.f_code.co_filename, line) for frame, line in frames if not is_generated(frame)]
+    entries = [index for index, place in enumerate(stack) if place.file == _CALLER]
+    return _model_frames(stack[entries[-1] :]) if entries else ()
+
+
+def is_generated(frame: types.FrameType) -> bool:
+    """Whether `frame` runs code that torch made with `exec`."""
+    return (
+        frame.f_code.co_filename.startswith("<")
+        and frame.f_globals.get("__name__", "torch").partition(".")[0] == "torch"
+    )
+
+
 def here() -> tuple[Place, ...]:
     """Return the model's lines that are running now."""
-    stack = [Place(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
-    return model_frames(stack[::-1])
+    return _in_model(list(traceback.walk_stack(sys._getframe()))[::-1])
 
 
 def in_trace(text: str) -> tuple[Place, ...]:
     """Return the model's lines in a formatted stack trace."""
-    return model_frames(Place(file, int(line)) for file, line in re.findall(r'File "(.+?)", line (\d+)', text))
+    return _model_frames(Place(file, int(line)) for file, line in re.findall(r'File "(.+?)", line (\d+)', text))
 
 
 def at(places: Iterable[Place]) -> str:
@@ -91,8 +104,7 @@ def causes(error: BaseException) -> list[BaseException]:
 def origin(error: BaseException) -> tuple[Place, ...]:
     """Return the model's lines at which `error` was raised."""
     for cause in causes(error)[::-1]:
-        stack = [Place(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(cause.__traceback__)]
-        if places := model_frames(stack):
+        if places := _in_model(traceback.walk_tb(cause.__traceback__)):
             return places
     return ()
 
@@ -101,7 +113,9 @@ def summary(error: BaseException) -> str:
     """Return the root cause of `error` on one line."""
     cause = causes(error)[-1]
     lines = [line.strip() for line in str(cause).splitlines() if line.strip()] or [""]
-    line = lines[-1] if "TorchScript" in lines[0] else lines[0]  # which puts a traceback first
+    if "TorchScript" in lines[0]:  # which puts a traceback first, and names the error itself
+        return lines[-1].removeprefix("builtins.")[:400].rstrip(".")
+    line = lines[0]
     return f"{type(cause).__name__}: {line[:400].rstrip('.')}"
 
 

@@ -173,6 +173,7 @@ class _Attempt:
 
     def draft(self) -> Draft:
         assert self.written is not None
+        unchecked = f"The file leaves out the assertions on values at {', '.join(sorted(self.job.skipped))}."
         report = dataclasses.replace(
             self.report,
             opset=self.written.opset,
@@ -181,7 +182,7 @@ class _Attempt:
             size_bytes=evidence.size_of(self.file, self.written.data),
             sha256=self.written.sha256 or evidence.checksum(self.file),
             external_data=dict(self.written.data),
-            notes=(*self.fallback, *self.report.notes),
+            notes=(*self.fallback, *self.report.notes, *([unchecked] if self.job.skipped else [])),
         )
         if report.passed:
             return Draft(report, None, False)

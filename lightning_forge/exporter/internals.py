@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.fx import traceback as fx_traceback
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_forge.exporter import diagnosis
@@ -66,6 +67,7 @@ def masks_taken_as_given() -> Iterator[None]:
 @contextlib.contextmanager
 def any_size() -> Iterator[None]:
     """Trace free axes without ruling out size 1, and recurrent layers without unrolling them."""
+    from torch._decomp import decomposition_table
     from torch.fx.experimental import _config
 
     key = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -76,7 +78,10 @@ def any_size() -> Iterator[None]:
             # The op stays whole in the graph, so its kernel is asked only for shapes. The stock one loops over the
             # steps, which pins the length, and the dispatcher caches whichever kernel it saw first.
             stack.callback(op._dispatch_cache.clear)
-            stack.enter_context(mock.patch.dict(op.py_kernels, {key: _shapes_only(op, op.py_kernels[key])}))
+            kernel = _shapes_only(op, op.py_kernels[key])
+            stack.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
+            stack.callback(decomposition_table.__setitem__, op, decomposition_table[op])
+            decomposition_table[op] = kernel
             op._dispatch_cache.clear()
         yield
 
@@ -101,14 +106,25 @@ def record_guards(traced: Iterable[Tensor]) -> list[Guard]:
 
     class Recording(list[Any]):
         def append(self, guard: Any) -> None:
-            files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
-            asker = next(file for file in files if not file.startswith(_SYMBOLIC))
-            guards.append(Guard(guard.expr, diagnosis.here(), diagnosis.is_model_code(asker)))
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+            asker = next(frame for frame in frames if not frame.f_code.co_filename.startswith(_SYMBOLIC))
+            is_branch = diagnosis.is_model_code(asker.f_code.co_filename) and not diagnosis.is_generated(asker)
+            # When a program is transformed, the node in hand remembers its line.
+            places = diagnosis.here() or diagnosis.in_trace(fx_traceback.get_current_meta().get("stack_trace") or "")
+            guards.append(Guard(guard.expr, places, is_branch))
             super().append(guard)
 
     for size in [size for tensor in traced for size in tensor.shape if isinstance(size, torch.SymInt)][:1]:
         size.node.shape_env.guards = Recording(size.node.shape_env.guards)
     return guards
+
+
+def as_size(value: Tensor, most: int) -> Any:
+    """Return the traced `value` as a size from 1 to `most`."""
+    size = value.item()
+    torch._check(size >= 1)
+    torch._check(size <= most)
+    return size
 
 
 def symbol(size: torch.SymInt) -> Any:

@@ -30,6 +30,7 @@ class Job:
         device: Where the file will be verified.
         swaps: The swaps that were made.
         frozen: The model's lines that turned a size into a constant.
+        skipped: The lines whose assertions on values are not in the file.
         size_advice: What to do about code that holds for some sizes only.
     """
 
@@ -41,6 +42,7 @@ class Job:
     device: torch.device
     swaps: tuple[Swap, ...] = ()
     frozen: tuple[diagnosis.Place, ...] = ()
+    skipped: set[str] = dataclasses.field(default_factory=set)
     size_advice: str = "Write that line with tensor operations that work for any size, or fix the axis with `dynamic=`."
 
     @contextlib.contextmanager

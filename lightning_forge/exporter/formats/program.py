@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import conditions, devices, diagnosis, internals, state, trees
-from lightning_forge.exporter.formats import Job, leniency
+from lightning_forge.exporter.formats import Job, leniency, packing
 from lightning_forge.exporter.interface import on
 from lightning_forge.exporter.limits import Limit
 
@@ -51,9 +51,7 @@ def traced(job: Job, *, flat: bool) -> Iterator[Trace]:
     """Trace the portable model on the CPU, and keep it so inside the block. With `flat`, outputs form one tuple."""
     with job.portable(devices.CPU), internals.any_size(), internals.masks_taken_as_given():
         try:
-            trace = _trace(job, flat, contextlib.nullcontext)
-            if trace.pinned() is not None:
-                trace = _trace(job, flat, leniency.symbolic_len)
+            trace = _trace_leniently(job, flat)
         except ExportError:
             raise
         except Exception as error:
@@ -61,7 +59,19 @@ def traced(job: Job, *, flat: bool) -> Iterator[Trace]:
         yield trace
 
 
-def _trace(job: Job, flat: bool, context: Callable[[], contextlib.AbstractContextManager[None]]) -> Trace:
+def _trace_leniently(job: Job, flat: bool) -> Trace:
+    """Trace as torch does. Only if that fails, or fixes an axis, trace again with our slower help."""
+    try:
+        if (trace := _trace(job, flat, [])).pinned() is None:
+            return trace
+    except Exception as error:
+        if not any(map(internals.is_data_dependent, diagnosis.causes(error))) and not packing.is_involved(error):
+            raise
+    helps = [leniency.symbolic_len(), leniency.PassingAssertions(job.skipped), packing.kept_padded(job.module)]
+    return _trace(job, flat, helps)
+
+
+def _trace(job: Job, flat: bool, helps: list[contextlib.AbstractContextManager[Any]]) -> Trace:
     trace, interface = Trace(job), job.interface
     tensors = on(job.tensors, devices.CPU, job.settings.file_dtype)
     free, shapes = job.axes.names, ShapesCollection()
@@ -74,7 +84,9 @@ def _trace(job: Job, flat: bool, context: Callable[[], contextlib.AbstractContex
         sizes = [(by_name[name].shape[axis], label) for (name, axis), label in free.items()]
         trace.symbols = {internals.symbol(size): label for size, label in sizes if isinstance(size, torch.SymInt)}
         trace.guards = internals.record_guards(fakes)
-        with context():
+        with contextlib.ExitStack() as stack:
+            for each in helps:
+                stack.enter_context(each)
             yield
 
     def arrange(result: Any) -> Any:

@@ -42,7 +42,6 @@ def write(job: Job, file: str, choose: Choose) -> Written:
     branches = _Branches(job)
     limits = choose(branches.limits)
     traced = branches.traced({limit.text for limit in branches.limits} - {limit.text for limit in limits})
-    _drop_unused_state(traced)
     whole = f"{file}.whole"
     with diagnosis.quiet(), archives.opened_for_writing(job, whole) as writer:
         torch.jit.save(traced, writer)
@@ -156,8 +155,12 @@ class _Watcher(TorchFunctionMode):
 
     def _read(self, name: str, tensor: Tensor, result: Any) -> None:
         by_value, by_size = internals.reads_input_values(tensor)
-        places = diagnosis.here()
-        if by_value:
+        caller, places = sys._getframe(2), diagnosis.here()
+        if not diagnosis.is_model_code(caller.f_code.co_filename):
+            return  # torch checks its arguments, and records a tensor that is passed as a number
+        if by_value and leniency.passing_answer(caller) is not None:
+            self.job.skipped.add(diagnosis.Place.of(caller).short)
+        elif by_value:
             self.error = self.error or ExportError(
                 f"{self.job.interface.target} cannot be traced{diagnosis.at(places)}: Python code depends on a "
                 "tensor's values there, and a trace would keep one outcome for all inputs. Name that submodule in "
@@ -166,8 +169,7 @@ class _Watcher(TorchFunctionMode):
         elif by_size and name != "__bool__":
             self.job.frozen = self.job.frozen or places
         elif by_size:
-            caller = sys._getframe(2)
-            text = f"sizes that make a condition at {diagnosis.Place(caller.f_code.co_filename, caller.f_lineno).short} {result}"
+            text = f"sizes for which a test at {diagnosis.Place.of(caller).short} is {result}"
             self.branches[text] = places
             if text not in self.unchecked:
                 self.check(tensor, result, REFUSAL + text)
@@ -203,6 +205,7 @@ def _trace(job: Job, watcher: _Watcher) -> Any:
             ) from error
     if watcher.error is not None:
         raise watcher.error
+    _drop_unused_state(traced)
     return traced
 
 
