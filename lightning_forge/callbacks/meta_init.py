@@ -5,19 +5,20 @@ import warnings
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor, nn
 from typing_extensions import override
 
+from lightning_forge.callbacks import meta_init_hooks as hooks
 from lightning_forge.callbacks.base import ForgeCallback
 from lightning_forge.common.arguments import choice, flag, import_object
-from lightning_forge.common.files import as_path
-from lightning_forge.errors import ForgeWarning
-from lightning_forge.meta import Materialization, MetaInitReport, is_on_meta_device, materialize
+from lightning_forge.common.files import as_path, resolve
+from lightning_forge.common.weights import WeightsError
+from lightning_forge.errors import ForgeWarning, MaterializeError
+from lightning_forge.meta import INITS, Materialization, MetaInitReport, is_on_meta_device, materialize
 from lightning_forge.strategies import support_for
 
 _TRUE_PRECISIONS = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
@@ -28,7 +29,7 @@ class MetaInit(ForgeCallback):
     """Records `configure_model` without allocating anything, then fills the model where it will run.
 
     A model that was built earlier under `meta_init()`, or on the meta device, is filled too. When a run resumes
-    from `ckpt_path`, initialization is skipped.
+    from `ckpt_path`, initialization is skipped. Finetuning, pruning and SWA callbacks are set up once the layers exist.
 
     Args:
         init: "exact" gives the weights of eager construction under the same seed, bit for bit. "fast" gives the
@@ -43,22 +44,23 @@ class MetaInit(ForgeCallback):
     def __init__(
         self,
         *,
-        init: Literal["exact", "fast"] = "exact",
+        init: str = "exact",
         weights: str | Path | None = None,
         strict: bool = True,
         on_tensor: Callable[[str, Tensor], Tensor | None] | str | None = None,
     ) -> None:
-        self.init = choice("init", init, ("exact", "fast"))
+        self.init = choice("init", init, INITS)
         self.weights = None if weights is None else as_path("weights", weights)
         self.strict = flag("strict", strict)
         self.on_tensor = import_object("on_tensor", on_tensor) if isinstance(on_tensor, str) else on_tensor
         if self.on_tensor is not None and not callable(self.on_tensor):
             raise TypeError(f"`on_tensor` must be a function of a name and a tensor, not {on_tensor!r}.")
         self._report: MetaInitReport | None = None
-        self._has_built = False
+        self._has_built = self._is_building = False
         self._module: weakref.ref[nn.Module] | None = None
         self._plan: Materialization | None = None
-        self._hook: _Hook | None = None
+        self._hooks: list[hooks.Hook] = []
+        self._postponed: list[Callable[[], None]] = []
 
     @property
     def report(self) -> MetaInitReport | None:
@@ -66,14 +68,14 @@ class MetaInit(ForgeCallback):
         return self._report
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_module": None, "_plan": None, "_hook": None}
+        return vars(self) | {"_module": None, "_plan": None, "_hooks": [], "_postponed": []}
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         # Callbacks such as WeightAveraging build or copy the model in their `setup`, so ours has to come first.
         # Handing out the module's `log` is the only thing that Lightning does with a callback before that.
-        if name == "log" and (trainer := getattr(getattr(value, "__self__", None), "_trainer", None)):
-            trainer.callbacks.sort(key=lambda callback: callback is not self)
+        if name == "log":
+            hooks.move_to_front(self, value)
 
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -83,12 +85,22 @@ class MetaInit(ForgeCallback):
         if self._module is not None and self._module() is not pl_module:
             self._has_built = False
         self._module = weakref.ref(pl_module)
-        if _overrides(pl_module, "configure_model"):
-            self._hook = _Hook(pl_module, "configure_model", functools.partial(self._build, trainer, pl_module))
-        elif _overrides(pl_module, "setup"):
-            self._hook = _Hook(pl_module, "setup", functools.partial(self._build_after, trainer, pl_module))
+        if hooks.overrides(pl_module, "configure_model"):
+            name, build = "configure_model", self._build
+        elif hooks.overrides(pl_module, "setup"):
+            name, build = "setup", self._build_after
         else:
-            self._build(trainer, pl_module, lambda: None)
+            return self._build(trainer, pl_module, lambda: None)
+        waiting = filter(hooks.needs_layers, trainer.callbacks)  # type: ignore[attr-defined]
+        self._hooks = [hooks.Hook(callback, "setup", self._once_built) for callback in waiting]
+        self._hooks.append(hooks.Hook(pl_module, name, functools.partial(build, trainer, pl_module)))
+        self._is_building = True
+
+    def _once_built(self, setup: Callable[[], None]) -> None:
+        if self._is_building:
+            self._postponed.append(setup)
+        else:
+            setup()
 
     def _build_after(self, trainer: pl.Trainer, module: pl.LightningModule, setup: Callable[[], None]) -> None:
         setup()
@@ -97,25 +109,27 @@ class MetaInit(ForgeCallback):
     def _build(self, trainer: pl.Trainer, module: pl.LightningModule, configure: Callable[[], None]) -> None:
         support_for(trainer.strategy).build(module, configure, functools.partial(self._make_plan, trainer, module))
         self._collect(trainer)
+        self._is_building = False
+        while self._postponed:
+            self._postponed.pop(0)()
 
     def _make_plan(self, trainer: pl.Trainer, module: pl.LightningModule) -> Materialization:
         is_deferred, is_first = is_on_meta_device(module), not self._has_built
-        resumed = None if trainer.ckpt_path is None else str(trainer.ckpt_path)
-        # A later stage must keep what training has learned, so there `weights` only fills what is new.
-        weights = (resumed if is_deferred else None) if resumed else (self.weights if is_deferred or is_first else None)
-        plan = Materialization(
+        resumed = hooks.checkpoint_of_run(trainer)
+        make = functools.partial(
+            Materialization,
             module,
             dtype=_TRUE_PRECISIONS.get(trainer.precision),
             init=self.init,
-            weights=weights,
-            strict=self.strict,
             on_tensor=self.on_tensor,
-            reload=is_first and not resumed,
-            resuming=bool(resumed),
             progress=trainer.progress_bar_callback is not None,
         )
+        if resumed is not None:
+            plan = _plan_resuming(make, resumed, trainer) if is_deferred and _can_skip_init(module, resumed) else make()
+        else:  # a later stage must keep what training has learned, so there `weights` only fills what is new
+            plan = make(weights=self.weights if is_deferred or is_first else None, strict=self.strict, reload=is_first)
         # `configure_model` has nothing left to do after `load_from_checkpoint`, or under a second Trainer.
-        is_misused = plan.is_empty and module not in _SEEN and not _overrides(module, "configure_model")
+        is_misused = plan.is_empty and module not in _SEEN and not hooks.overrides(module, "configure_model")
         _SEEN.add(module)
         if is_misused and trainer.is_global_zero:
             warnings.warn(_nothing_to_defer(module), ForgeWarning, stacklevel=1)
@@ -135,9 +149,9 @@ class MetaInit(ForgeCallback):
                 materialize(copies, init=self.init)  # type: ignore[arg-type]
 
     def _unhook(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-        self._hook = None
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks, self._postponed = [], []
 
     def _start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._unhook()
@@ -155,33 +169,23 @@ class MetaInit(ForgeCallback):
         self._plan = None
 
 
-class _Hook:
-    """Stands in for a method of one module, and hands each call to `around` as a function without arguments."""
-
-    def __init__(self, module: nn.Module, name: str, around: Callable[[Callable[[], None]], None]) -> None:
-        self._module, self._name, self._around = module, name, around
-        self._shadowed = vars(module).get(name)
-        self.__wrapped__ = getattr(module, name)  # Lightning looks here to see whether the method is overridden
-        setattr(module, name, self)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        self._around(functools.partial(self.__wrapped__, *args, **kwargs))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the module gets its own plain method.
-        return functools.partial, (getattr(type(self._module), self._name), self._module)
-
-    def remove(self) -> None:
-        if vars(self._module).get(self._name) is self:
-            delattr(self._module, self._name)
-            if self._shadowed is not None:
-                setattr(self._module, self._name, self._shadowed)
+def _can_skip_init(module: pl.LightningModule, checkpoint: str) -> bool:
+    """Whether reading the weights from a checkpoint first is lean, and changes nothing once Lightning has loaded it."""
+    filesystem, path = resolve(checkpoint)
+    is_read_whole = filesystem.exists(f"{path}/latest")  # DeepSpeed's format
+    may_drop_keys = not module.strict_loading and hooks.overrides(module, "on_load_checkpoint")
+    return not is_read_whole and not may_drop_keys
 
 
-def _overrides(module: nn.Module, name: str) -> bool:
-    """Whether a module of either Lightning namespace overrides a hook."""
-    base = next(cls for cls in reversed(type(module).__mro__) if cls.__name__ == "LightningModule")
-    return bool(is_overridden(name, module, base))
+def _plan_resuming(make: Callable[..., Materialization], checkpoint: str, trainer: pl.Trainer) -> Materialization:
+    try:
+        return make(weights=checkpoint, reload=False, resuming=True)
+    except MaterializeError as error:
+        if not isinstance(error.__cause__, WeightsError) or not hooks.may_read_more(trainer):
+            raise
+        message = f"MetaInit initializes the model and leaves the checkpoint to Lightning. {error}"
+        warnings.warn(message, ForgeWarning, stacklevel=1)
+        return make()
 
 
 def _holder(callback: object) -> nn.Module:

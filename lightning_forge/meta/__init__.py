@@ -1,11 +1,12 @@
 """Recording how a model is built, and filling it later by replay or from a checkpoint."""
 
 from lightning_forge.meta.context import is_meta_init, meta_init
-from lightning_forge.meta.materialization import Materialization, is_on_meta_device, materialize
+from lightning_forge.meta.materialization import INITS, Materialization, is_on_meta_device, materialize
 from lightning_forge.meta.report import MetaInitReport
 from lightning_forge.meta.resets import record_resets
 
 __all__ = [
+    "INITS",
     "Materialization",
     "MetaInitReport",
     "is_meta_init",

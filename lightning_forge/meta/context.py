@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_forge.errors import MaterializeError
-from lightning_forge.meta import cells, discovery, internals, shortcuts
+from lightning_forge.meta import cells, discovery, internals, shortcuts, streams
 from lightning_forge.meta.cells import Cell
 from lightning_forge.meta.disguise import Disguise
 from lightning_forge.meta.functions import name_of
@@ -102,6 +102,8 @@ def recording() -> Iterator[Recorder]:
             yield recorder
     finally:
         _thread.recorder, recorder.paused = outer, True
+        with internals.plain_torch():
+            streams.keep_positions()
         _guard_all(list(recorder.cells), list(disguise.wrappers.values()))
 
 

@@ -40,7 +40,8 @@ class Loader:
     Args:
         strict: Whether missing and unexpected keys are errors.
         only_deferred: Whether to leave tensors that have data as they are.
-        resuming: Whether the caller loads the checkpoint itself afterwards, so that misfits can be passed over.
+        resuming: Whether the caller loads the checkpoint itself afterwards, so that misfits can be passed over, and
+            keys are taken as they are.
     """
 
     def __init__(
@@ -53,7 +54,8 @@ class Loader:
         with internals.plain_torch():
             shapes = {key: _shape(value) for key, value in state.items()}
             self._storages = {key: _identity(value) for key, value in state.items()}
-        self._keys = _model_keys([*source.shapes, *source.extra], list(state))
+        offered = [*source.shapes, *source.extra]
+        self._keys = {key: key for key in offered} if resuming else _model_keys(offered, list(state))
         misfits = [
             key
             for key, file_key in self._keys.items()

@@ -69,7 +69,9 @@ class Recorder(internals.DispatchMode):
             cells.mark_new(args[0])
         if op.overloadpacket is aten.set_:
             return self._set(op, args, kwargs)
-        if op.is_view or (torch.Tag.inplace_view in op.tags and op.overloadpacket not in (aten.resize_, aten.resize_as_)):
+        if op.is_view or (
+            torch.Tag.inplace_view in op.tags and op.overloadpacket not in (aten.resize_, aten.resize_as_)
+        ):
             return op(*args, **kwargs)
         tensors, written = tensors_in((args, kwargs)), written_tensors(op, args, kwargs)
         device = self._device_of(tensors, kwargs)
@@ -100,7 +102,9 @@ class Recorder(internals.DispatchMode):
             return False
         if torch.Tag.data_dependent_output in op.tags or (is_random(op) and not streams.default_generator(device)):
             return False
-        if any(t.layout != torch.strided or t.is_quantized or t.is_nested or t.is_conj() or t.is_neg() for t in tensors):
+        if any(
+            t.layout != torch.strided or t.is_quantized or t.is_nested or t.is_conj() or t.is_neg() for t in tensors
+        ):
             return False
         if not all(tensor.is_meta for tensor in written):
             return False
@@ -112,8 +116,12 @@ class Recorder(internals.DispatchMode):
         tensor = factory.allocate(map_arguments(_on_meta, args), kwargs | {"device": META})
         # `torch.load` and `deepcopy` make such a stub, and then put it on a real storage.
         is_stub = not tensor.dim() and op is aten.new_empty.default and not args[0].is_meta
-        if is_stub or not tensor.numel():
+        if is_stub:
             return NotImplemented
+        if not tensor.numel():
+            real = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+            cells.mark_new(real)
+            return real
         self._adopt(tensor, Version(Empty([_fresh(tensor, device)])))
         if fill := factory.fill(args):
             function, *values = fill

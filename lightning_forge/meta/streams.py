@@ -105,7 +105,8 @@ class Recording(Protocol):
 
 
 _stand_ins: weakref.WeakValueDictionary[bytes, Position] = weakref.WeakValueDictionary()
-_parked: dict[int, tuple[torch.Generator, Position, weakref.ref[Recording]]] = {}
+_parked: dict[int, tuple[torch.Generator, weakref.ref[Recording]]] = {}
+_resting: collections.deque[Position] = collections.deque(maxlen=16)
 _lock = threading.RLock()
 
 
@@ -136,8 +137,17 @@ def record_draw(call: Call, generator: torch.Generator, recording: Recording) ->
         state = derived_state(generator.get_state(), start.device, end.key + b"parked")
         generator.set_state(state)
         _stand_ins[_digest(state.numpy().tobytes())] = end
-        _parked[internals.generator_id(generator)] = generator, end, weakref.ref(recording)
+        _parked[internals.generator_id(generator)] = generator, weakref.ref(recording)
         return end
+
+
+def keep_positions() -> None:
+    """As a recording ends, keep recognizing the stand-ins that it leaves. `fork_rng` may have gone back to any."""
+    with _lock:
+        for generator, _ in _parked.values():
+            position = _stand_ins.get(_digest(generator.get_state().numpy().tobytes()))
+            if position is not None and position not in _resting:
+                _resting.append(position)
 
 
 def settle(generator: torch.Generator, state_at: Callable[[Position], Tensor]) -> None:
@@ -149,11 +159,13 @@ def settle(generator: torch.Generator, state_at: Callable[[Position], Tensor]) -
 def release_generators(state_at: Callable[[Position], Tensor | None]) -> None:
     """Stop following the generators. Each gets its true state, or keeps its stand-in where `state_at` gives none."""
     with _lock:
-        for key, (generator, _, parked_by) in list(_parked.items()):
+        for key, (generator, parked_by) in list(_parked.items()):
             if (recording := parked_by()) and not recording.paused:
                 continue  # another thread is still recording with it
             del _parked[key]
             position = _stand_ins.pop(_digest(generator.get_state().numpy().tobytes()), None)
+            if position is not None and position in _resting:
+                _resting.remove(position)
             if position is not None and (state := state_at(position)) is not None:
                 generator.set_state(state)
 

@@ -10,8 +10,9 @@ import pytest
 import pytorch_lightning
 import torch
 import yaml
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import BaseFinetuning, EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader
@@ -96,7 +97,9 @@ def assert_equal(ours, theirs):
 
 
 def both(cls, stage="fit", **arguments):
-    return run(cls, MetaInit(), stage=stage, **arguments), run(Plain if cls is Deferred else cls, stage=stage, **arguments)
+    return run(cls, MetaInit(), stage=stage, **arguments), run(
+        Plain if cls is Deferred else cls, stage=stage, **arguments
+    )
 
 
 @pytest.fixture
@@ -196,6 +199,36 @@ def test_weights_start_the_run_and_are_not_loaded_again(cls, checkpoint):
     assert not torch.equal(trained["net.head.bias"], saved(checkpoint)["net.head.bias"])
 
 
+def test_keys_that_a_module_drops_from_the_checkpoint_are_initialized(checkpoint):
+    class Dropping(Configured):
+        strict_loading = False
+
+        def on_load_checkpoint(self, contents):
+            del contents["state_dict"]["net.head.bias"]
+
+    assert_equal(*both(Dropping, "test", ckpt_path=checkpoint))
+
+
+def test_the_checkpoint_of_an_earlier_run_is_not_used(checkpoint):
+    trainer = make_trainer(MetaInit())
+    trainer.test(Configured(), ckpt_path=checkpoint, verbose=False)
+    torch.manual_seed(0)
+    trainer.test(model := Configured(), verbose=False)
+    assert_equal([model], run(Configured, stage="test")[:1])
+
+
+def test_a_checkpoint_that_only_a_plugin_can_read_is_left_to_it(checkpoint):
+    class Redirecting(TorchCheckpointIO):
+        def load_checkpoint(self, path, *args, **kwargs):
+            return super().load_checkpoint(checkpoint, *args, **kwargs)
+
+    with pytest.raises(MaterializeError, match="does not exist"):
+        run(Configured, MetaInit(), stage="test", ckpt_path="elsewhere")
+    with pytest.warns(ForgeWarning, match="leaves the checkpoint to Lightning"):
+        model, *_ = run(Configured, MetaInit(), stage="test", ckpt_path="elsewhere", plugins=[Redirecting()])
+    assert_equal([model.state_dict()], [saved(checkpoint)])
+
+
 def test_ckpt_path_wins_over_weights(checkpoint):
     model, *_ = run(Configured, MetaInit(weights="gone.pt"), stage="test", ckpt_path=checkpoint)
     assert_equal([model.state_dict()], [saved(checkpoint)])
@@ -230,6 +263,7 @@ def test_the_tuner():
     assert_equal(tuned(MetaInit()), tuned())
 
 
+@pytest.mark.filterwarnings("ignore:You're using the WeightAveraging callback with a model that overrides")
 @pytest.mark.parametrize("first", [True, False])
 @pytest.mark.parametrize("cls", [Configured, Deferred])
 def test_weight_averaging_in_either_order(cls, first):
@@ -238,6 +272,21 @@ def test_weight_averaging_in_either_order(cls, first):
     model, *_ = run(cls, *(callbacks if first else callbacks[::-1]))
     assert callbacks[0].report.tensors == 3
     assert_equal([model], run(Plain if cls is Deferred else cls, EMAWeightAveraging(decay=0.5))[:1])
+
+
+class FreezeEmbedding(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net.embed)
+
+    def finetune_function(self, module, epoch, optimizer):
+        pass
+
+
+def test_a_finetuning_callback_is_set_up_once_the_layers_exist():
+    model, *_ = run(Configured, finetuning := FreezeEmbedding(), MetaInit())
+    assert not model.net.embed.weight.requires_grad
+    assert_equal([model], run(Plain, FreezeEmbedding())[:1])
+    assert "setup" not in vars(finetuning)
 
 
 def test_layers_made_in_setup_under_the_context():
@@ -310,7 +359,7 @@ def zeroed(name, tensor):
 def test_every_argument_works_from_the_command_line_and_survives_print_config(checkpoint, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py"])
     values = {"init": "fast", "weights": checkpoint, "strict": "false", "on_tensor": f"{__name__}.zeroed"}
-    arguments = ["--trainer.callbacks+=lightning_forge.MetaInit", "--trainer.logger=false", "--trainer.accelerator=cpu"]
+    arguments = ["--trainer.callbacks+=lightning_forge.MetaInit", "--trainer.logger=false", "--seed_everything=0"]
     arguments[1:1] = [f"--trainer.callbacks.{name}={value}" for name, value in values.items()]
     with contextlib.redirect_stdout(printed := io.StringIO()), pytest.raises(SystemExit):
         LightningCLI(Configured, args=["test", *arguments, "--print_config"])

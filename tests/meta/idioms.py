@@ -234,7 +234,9 @@ def linear_algebra():
     matrix = torch.randn(6, 6)
     parts = [*torch.linalg.qr(matrix), *torch.linalg.svd(matrix), *torch.geqrf(matrix), torch.linalg.inv(matrix)]
     parts += [*torch.linalg.eigh(matrix @ matrix.T), torch.linalg.cholesky(matrix @ matrix.T + torch.eye(6))]
-    return Holder(parts=[*parts, torch.fft.rfft(matrix), torch.matrix_exp(matrix), torch.einsum("ij,kj", matrix, matrix)])
+    return Holder(
+        parts=[*parts, torch.fft.rfft(matrix), torch.matrix_exp(matrix), torch.einsum("ij,kj", matrix, matrix)]
+    )
 
 
 @idiom
@@ -391,7 +393,12 @@ def other_default_dtype():
 @stays_deferred
 def follows_another_tensor():
     weight = nn.Parameter(torch.randn(3, 3))
-    values = [torch.ones(2, device=weight.device), weight.new_zeros(2), weight.new_tensor([1, 2]), weight.new(2).zero_()]
+    values = [
+        torch.ones(2, device=weight.device),
+        weight.new_zeros(2),
+        weight.new_tensor([1, 2]),
+        weight.new(2).zero_(),
+    ]
     values += [torch.arange(3).to(weight), torch.tensor([1]).type_as(weight), torch.rand(2).type(torch.DoubleTensor)]
     values += [torch.as_tensor(weight.data), torch.tensor([weight[0, 0].detach(), 2.0]), torch.full_like(weight, 2)]
     return Holder(weight=weight, values=values)
@@ -453,7 +460,10 @@ def out_arguments_and_resizing():
 @idiom
 def unusual_tensors():
     dense = torch.randn(4, 4)
-    values = [dense.relu().to_sparse(), torch.sparse_coo_tensor(torch.arange(3)[None], torch.rand(3), check_invariants=True)]
+    values = [
+        dense.relu().to_sparse(),
+        torch.sparse_coo_tensor(torch.arange(3)[None], torch.rand(3), check_invariants=True),
+    ]
     values += [torch.randn(3, dtype=torch.cfloat).conj(), dense.view(torch.int32), dense.to(torch.float8_e4m3fn)]
     return Holder(values=[*values, torch.zeros(0, 3), torch.view_as_complex(torch.rand(3, 2)), dense.unique()])
 

@@ -238,6 +238,17 @@ def test_models_recorded_one_after_another_can_be_filled_in_any_order():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_generator_forked_around_a_block_goes_on_as_in_eager():
+    def build(make):
+        first = make()
+        with torch.random.fork_rng(devices=[]):
+            second = make()
+        gc.collect()
+        return nn.Sequential(first, second, make())
+
+    assert_same(materialize(eager(lambda: build(meta_init()(network)))), eager(lambda: build(network)))
+
+
 def test_a_cache_outside_the_model_is_filled_on_first_use():
     cache = {}
     materialize(deferred(lambda: cache.update(table=torch.arange(3) * 2) or network()))

@@ -82,7 +82,9 @@ def test_a_thousand_tensors_of_one_shape_all_differ():
 def test_the_thread_count_does_not_matter(threads, dtype):
     def build():
         values = [draw(torch.empty(131, 2051)) for draw in DRAWS.values()]
-        return nn.ParameterList([*values, values[0] / values[0].norm(), torch.randn(300_001), torch.rand(7, 50, 30, 31)])
+        return nn.ParameterList(
+            [*values, values[0] / values[0].norm(), torch.randn(300_001), torch.rand(7, 50, 30, 31)]
+        )
 
     threads(1)
     expected = fast(build, dtype=dtype)

@@ -121,7 +121,11 @@ def truncated(state):
         (truncated, True, "truncated"),
         (lambda state: save({k: v for k, v in state.items() if "bias" not in k}), True, "file: 0.bias, 1.bias, 2.bias"),
         (lambda state: save(state | {"extra": torch.ones(1)}), True, "Not in the model: extra\nPass `strict=False`"),
-        (lambda state: save(state | {"0.bias": torch.ones(3), "2.bias": torch.ones(1)}), False, r"(?s)0\.bias.*2\.bias"),
+        (
+            lambda state: save(state | {"0.bias": torch.ones(3), "2.bias": torch.ones(1)}),
+            False,
+            r"(?s)0\.bias.*2\.bias",
+        ),
         (lambda state: save({"other.name": torch.ones(1)}), False, "Check that the file is for this model"),
     ],
 )
