@@ -10,7 +10,7 @@ from multiprocessing import Pipe
 
 import safetensors.torch
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, logging
 
 from benchmarks.harness import MIB, Row, Usage, save
 from lightning_forge import materialize, meta_init
@@ -57,8 +57,9 @@ def eager_and_load(folder: str) -> LlamaForCausalLM:
     return model
 
 
-def measured(build: Build) -> dict[str, float]:
+def measured(build: Build, folder: str) -> dict[str, float]:
     torch.set_num_threads(THREADS)
+    LlamaForCausalLM.from_pretrained(f"{folder}/tiny")  # this does the imports that transformers puts off
     torch.manual_seed(0)
     with Usage() as usage:
         weights = list(build().parameters())
@@ -90,7 +91,9 @@ def in_child(work: Callable[[], object]) -> object:
 
 def main(only: list[str]) -> None:
     torch.set_num_threads(1)
+    logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
+        llama(NARROW | {"num_hidden_layers": 1}).save_pretrained(f"{folder}/tiny")
         in_child(lambda: ours(init="fast")().save_pretrained(folder))
         ways: dict[str, Build] = {
             "eager": llama,
@@ -110,7 +113,7 @@ def main(only: list[str]) -> None:
         runs: dict[str, list] = {name: [] for name in only or ways}
         for _ in range(REPEATS):
             for name, results in runs.items():
-                results.append(in_child(lambda name=name: measured(ways[name])))
+                results.append(in_child(lambda name=name: measured(ways[name], folder)))
     best = {name: {key: min(run[key] for run in results) for key in results[0]} for name, results in runs.items()}
     if only:
         print(*best.items(), sep="\n")

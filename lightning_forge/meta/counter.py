@@ -9,8 +9,9 @@ import dataclasses
 import functools
 import itertools
 import math
+import queue
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import numpy.typing as npt
@@ -24,37 +25,107 @@ Task = Callable[[], None]
 
 _STRIP = 1024
 _TILE = 1 << 16  # elements drawn at a time: few enough to stay in the cache
+_SERIAL = 1 << 15  # torch starts no threads of its own for this many elements
+_ANGLES = 1 << 13
+_SECOND_STREAM = 1 << 100
 _aten = torch.ops.aten
 
 
-def _uniform(unit: Floats, low: float = 0.0, high: float = 1.0) -> Floats:
-    unit *= high - low
-    unit += low
-    return unit
+class _Sequence:
+    """Random numbers by their place in the sequence of one key. A result is valid until the next call.
+
+    The buffers are kept because fresh memory costs as much as the numbers do.
+    """
+
+    idle: ClassVar[queue.SimpleQueue["_Sequence"]] = queue.SimpleQueue()
+
+    def __init__(self) -> None:
+        self._bits = np.random.PCG64(0)
+        self._origin = self._bits.state
+        self._is_double = False
+        pairs = _TILE // 2 + 2
+        self._radii, self._places = np.empty(pairs, np.float32), np.empty(pairs, np.intp)
+        self._points = np.empty(pairs, np.complex64)
+
+    def select(self, key: bytes, dtype: torch.dtype) -> None:
+        """Turn to the sequence of `key`. Every dtype but float64 gets the same numbers."""
+        state = {"state": int.from_bytes(key, "little"), "inc": self._origin["state"]["inc"]}
+        self._origin, self._is_double = {**self._origin, "state": state}, dtype == torch.float64  # type: ignore[typeddict-item]
+
+    def _words(self, start: int, count: int) -> npt.NDArray[np.uint64]:
+        self._bits.state = self._origin
+        return self._bits.advance(start).random_raw(count)
+
+    def _half_words(self, start: int, count: int) -> npt.NDArray[np.uint32]:
+        return self._words(start // 2, (start % 2 + count + 1) // 2).view(np.uint32)[start % 2 :][:count]
+
+    def _doubles(self, start: int, count: int) -> Floats:
+        return _between_0_and_1(self._words(start, count))
+
+    def uniform(self, start: int, count: int, low: float = 0.0, high: float = 1.0) -> Floats:
+        if self._is_double:
+            return self._doubles(start, count) * (high - low) + low
+        words, values = self._half_words(start, count), self._points.view(np.float32)[:count]
+        words >>= 8
+        values[:] = words.view(np.int32)
+        values *= (high - low) * 2.0**-24
+        values += low
+        return values
+
+    def normal(self, start: int, count: int, mean: float = 0.0, std: float = 1.0) -> Floats:
+        """The Box-Muller transform, which makes two numbers from a radius and an angle."""
+        first, pairs = start // 2, (start % 2 + count + 1) // 2
+        values: Floats
+        if self._is_double:
+            unit = self._doubles(2 * first, 2 * pairs)
+            values = (np.sqrt(-2 * np.log(unit[0::2].copy())) * _on_circle(unit[1::2]) * std).view(np.float64)
+        else:  # one 32-bit word gives both: the angle is looked up by the bits that matter least to the radius
+            words = self._half_words(first, pairs)
+            radii, places, points = self._radii[:pairs], self._places[:pairs], self._points[:pairs]
+            np.bitwise_and(words, _ANGLES - 1, out=places)
+            _directions().take(places, out=points, mode="wrap")
+            words >>= 1
+            radii[:] = words.view(np.int32)
+            radii += 0.5
+            radii *= 2.0**-31
+            np.log(radii, out=radii)
+            radii *= -2.0
+            np.sqrt(radii, out=radii)
+            radii *= std
+            points *= radii
+            values = points.view(np.float32)
+        if mean:
+            values += mean
+        return values[start % 2 :][:count]
+
+    def truncated_normal(self, start: int, count: int, mean: float, std: float, low: float, high: float) -> Floats:
+        """A normal number outside the bounds is replaced through the inverse of the distribution function."""
+        values = self.normal(start, count, mean, std)
+        outside = np.flatnonzero((values < low) | (values > high))
+        if len(outside):
+            sign = -1.0 if low + high > 2 * mean else 1.0  # the lower tail keeps its precision
+            first, last = sorted(0.5 * math.erfc(-sign * (bound - mean) / std / math.sqrt(2)) for bound in (low, high))
+            unit = _between_0_and_1(self._words(_SECOND_STREAM + start, count)[outside])
+            levels = torch.from_numpy((first + unit * (last - first)).clip(1e-300, 1 - 1e-16))
+            for part in levels.split(_SERIAL):
+                torch.special.ndtri(part, out=part)
+            values[outside] = (levels.numpy() * (sign * std) + mean).clip(low, high)
+        return values
 
 
-def _normal(unit: Floats, mean: float = 0.0, std: float = 1.0) -> Floats:
-    """The Box-Muller transform of each pair."""
-    radius, angle = np.log(unit[0::2].copy()), unit[1::2] * (2 * math.pi)
-    radius *= -2.0
-    np.sqrt(radius, out=radius)
-    radius *= std
-    np.multiply(np.cos(angle), radius, out=unit[0::2])
-    np.multiply(np.sin(angle, out=angle), radius, out=unit[1::2])
-    if mean:
-        unit += mean
-    return unit
+def _between_0_and_1(words: npt.NDArray[np.uint64]) -> Floats:
+    return ((words >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
 
 
-def _truncated_normal(unit: Floats, mean: float, std: float, low: float, high: float) -> Floats:
-    """The inverse of the distribution function, taken in the lower tail, where it keeps its precision."""
-    sign = -1.0 if low + high > 2 * mean else 1.0
-    first, last = sorted(0.5 * math.erfc(-sign * (bound - mean) / std / math.sqrt(2)) for bound in (low, high))
-    levels = torch.from_numpy(_uniform(unit.astype(np.float64), first, last).clip(1e-300, 1 - 1e-16))
-    for part in levels.split(_TILE // 4):  # small enough that torch starts no threads of its own
-        torch.special.ndtri(part, out=part)
-    unit[:] = (levels.numpy() * (sign * std) + mean).clip(low, high)
-    return unit
+def _on_circle(turns: Floats) -> npt.NDArray[np.complex128]:
+    return np.asarray(np.exp(2j * math.pi * turns), np.complex128)
+
+
+@functools.cache
+def _directions() -> npt.NDArray[np.complex64]:
+    """Evenly spaced directions, ordered so that neighbours in the table are far apart on the circle."""
+    step = int(_ANGLES * (math.sqrt(5) - 1) / 2) | 1
+    return _on_circle((np.arange(_ANGLES) * step % _ANGLES + 0.5) / _ANGLES).astype(np.complex64)
 
 
 def truncated_normal_(tensor: Tensor, *parameters: float, generator: torch.Generator | None = None) -> Tensor:
@@ -64,9 +135,9 @@ def truncated_normal_(tensor: Tensor, *parameters: float, generator: torch.Gener
 
 
 _TRANSFORMS: dict[Callable[..., Any], Callable[..., Floats]] = {
-    _aten.uniform_.default: _uniform,
-    _aten.normal_.default: _normal,
-    truncated_normal_: _truncated_normal,
+    _aten.uniform_.default: _Sequence.uniform,
+    _aten.normal_.default: _Sequence.normal,
+    truncated_normal_: _Sequence.truncated_normal,
 }
 
 
@@ -111,37 +182,24 @@ class _Band:
     def write(self, target: Tensor, wanted: slice) -> None:
         assert self.call.start is not None
         dtype, height = self.call.outputs[0].geometry.dtype, len(target)
-        bits = np.random.PCG64(int.from_bytes(self.call.start.key, "little"))
-        origin = bits.state
+        try:
+            sequence = _Sequence.idle.get_nowait()
+        except queue.Empty:
+            sequence = _Sequence()
+        sequence.select(self.call.start.key, dtype)
+        draw, parameters = _TRANSFORMS[self.call.function], self.call.args[1:]
         for left in range(wanted.start // _STRIP * _STRIP, wanted.stop, _STRIP):
             width = min(_STRIP, self.columns - left)
-            bits.state = origin
-            values = self._draw(bits, left * self.rows + self.first * width, height * width).reshape(height, width)
+            values = draw(sequence, left * self.rows + self.first * width, height * width, *parameters)
             start, stop = max(left, wanted.start), min(left + width, wanted.stop)
-            part, source = target[:, start - wanted.start : stop - wanted.start], values[:, start - left : stop - left]
-            _store(part, source, dtype)
-
-    def _draw(self, bits: np.random.PCG64, start: int, count: int) -> Floats:
-        """Elements `start` to `start + count` of the sequence, which is drawn in pairs."""
-        pair, pairs = start // 2, (start % 2 + count + 1) // 2
-        unit: Floats
-        if self.call.outputs[0].geometry.dtype == torch.float64:
-            unit = (bits.advance(2 * pair).random_raw(2 * pairs) >> np.uint64(12)).astype(np.float64)
-            scale = 2.0**-52
-        else:
-            words = bits.advance(pair).random_raw(pairs).view(np.uint32)
-            words >>= 9
-            unit, scale = words.view(np.int32).astype(np.float32), 2.0**-23
-        unit += 0.5  # strictly between 0 and 1
-        unit *= scale
-        return _TRANSFORMS[self.call.function](unit, *self.call.args[1:])[start % 2 :][:count]
+            source = torch.from_numpy(values.reshape(height, width)[:, start - left : stop - left])
+            store(target[:, start - wanted.start : stop - wanted.start], source, dtype)
+        _Sequence.idle.put(sequence)
 
 
-def _store(target: Tensor, values: Floats, dtype: torch.dtype) -> None:
-    """Write `values`, rounded to `dtype`, without starting torch's own threads."""
-    if target.device.type == "cpu" and target.dtype == dtype and dtype in (torch.float32, torch.float64):
-        target.numpy()[...] = values
-        return
-    step = max(1, _TILE // 2 // values.shape[1]) if target.device.type == "cpu" else len(values)
-    for part, source in zip(target.split(step), torch.from_numpy(values).split(step), strict=True):
-        part.copy_(source.to(dtype))
+def store(target: Tensor, values: Tensor, dtype: torch.dtype) -> None:
+    """Write a few `values`, rounded to `dtype`. Waking torch's threads for that would cost more than it saves."""
+    step = max(1, _SERIAL * len(values) // values.numel()) if target.is_cpu else len(values)
+    for done in range(0, len(values), step):
+        part = values[done : done + step]
+        target[done : done + step].copy_(part if dtype == target.dtype else part.to(dtype))

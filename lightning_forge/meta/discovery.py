@@ -41,8 +41,8 @@ def own_tensors(module: nn.Module) -> Iterator[Tensor]:
         yield from (value for value in list(place.values()) if issubclass(type(value), Tensor))
 
 
-def held_tensors(root: nn.Module) -> dict[int, Held]:
-    """The tensors of `root` and its submodules by id, including those in containers, objects and closures."""
+def held_tensors(root: nn.Module, *, deep: bool = True) -> dict[int, Held]:
+    """The tensors of `root` and its submodules by id. `deep` includes those in containers, objects and closures."""
     found: dict[int, Held] = {}
     modules = list(root.named_modules())
     for is_state in (True, False):
@@ -53,6 +53,8 @@ def held_tensors(root: nn.Module) -> dict[int, Held]:
                         held = found.setdefault(id(value), Held(value, join(prefix, key), is_state))
                         held.places.append((place, key))
                         held.modules.append(module)
+    if not deep:
+        return found
     starts = [(join(prefix, key), value) for prefix, module in modules for key, value in _attributes(module)]
     starts += [(held.name, vars(held.tensor)) for held in found.values()]
     for name, tensor in _reachable(root, starts, {id(module) for _, module in modules} | set(found)):

@@ -88,7 +88,7 @@ class Draws:
             call.function(values, *call.args[1:], generator=generator)
             start.anchor.note(offset(high), generator.get_state())
             if not direct:
-                part.copy_(values[max(first - low, 0) :][: len(part)])
+                counter.store(part, values[max(first - low, 0) :][: len(part)], geometry.dtype)
 
 
 def _chunks(first: int, stop: int, total: int) -> Iterator[tuple[int, int]]:
@@ -132,8 +132,10 @@ def _run_in_parallel(tasks: Iterable[counter.Task]) -> None:
     # Neighbouring tasks share a thread, so that two threads seldom wait for one huge page.
     shares = [listed[len(listed) * n // threads : len(listed) * (n + 1) // threads] for n in range(threads)]
     run = functools.partial(_run_all, inference=torch.is_inference_mode_enabled())
-    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-        list(pool.map(run, shares))
+    with concurrent.futures.ThreadPoolExecutor(threads - 1) as pool:
+        others = pool.map(run, shares[1:])
+        run(shares[0])
+        list(others)
 
 
 def _run_all(tasks: list[counter.Task], inference: bool = False) -> None:

@@ -140,7 +140,7 @@ class Materialization:
             blank = [item for item in blank if loader is None or not loader.has(item.tensor)]
             self._outcome["reset"] = tuple(item.name for item in blank)
         with internals.plain_torch():
-            held = discovery.held_tensors(module).values()
+            held = discovery.held_tensors(module, deep=bool(blank)).values()
             unknown = [i.name for i in held if not (loader and loader.has(i.tensor)) and resets.is_unwritten(i.tensor)]
         if unknown:
             raise MaterializeError(

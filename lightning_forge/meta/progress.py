@@ -1,5 +1,6 @@
 """A progress bar that appears only if the work turns out to be long, and only on the first rank."""
 
+import sys
 import time
 from typing import Any
 
@@ -24,6 +25,7 @@ class Progress:
             from tqdm.auto import tqdm
 
             options: dict[str, Any] = {"unit": "B", "unit_scale": True, "unit_divisor": 1024, "leave": False}
+            options["mininterval"] = 0.1 if sys.stderr.isatty() else 10.0  # a log keeps every update
             self._bar = tqdm(desc="Materializing", total=self._total, initial=self._done, **options)
         if self._bar is not None:
             self._bar.update(self._done - self._bar.n)

@@ -18,11 +18,11 @@ _METHODS = ("reset_parameters", "_reset_parameters")
 def adopt_plain_meta(module: nn.Module) -> list[Held]:
     """Defer the plain meta tensors of `module`, with unknown values. Return them, and any still unknown from before."""
     with internals.plain_torch():
-        held = [held for held in discovery.held_tensors(module).values() if held.tensor.is_meta]
+        # A meta tensor inside some object may be a mere description of a shape.
+        held = [held for held in discovery.held_tensors(module, deep=False).values() if held.tensor.is_meta]
         for item in held:
             tensor = internals.local_part(item.tensor)
-            # A meta tensor inside some object may be a mere description of a shape.
-            if item.places and not cells.cells_in(tensor) and not internals.inner_tensors(tensor):
+            if not cells.cells_in(tensor) and not internals.inner_tensors(tensor):
                 storage, geometry = tensor.untyped_storage(), Geometry.of(tensor)
                 output = Output(storage.nbytes(), torch.device("cpu"), geometry, None, geometry)
                 cells.Cell(storage, Version(Unwritten([output])))

@@ -48,8 +48,13 @@ def test_the_distribution_is_eagers(name, dtype):
     assert distance < 2.23 * math.sqrt(2 / len(ours))
 
 
-def test_the_normal_distribution_has_its_tails():
+def test_the_normal_distribution_has_its_shape_and_its_tails():
     values = fast(lambda: Holder(value=torch.randn(1 << 22))).value
+    # Pairs, taken in and out of step, fill a 64 x 64 grid of equally likely cells evenly.
+    cells = (torch.special.ndtr(values.double()) * 64).long()
+    for pairs in (cells.view(-1, 2), cells[1:-1].view(-1, 2)):
+        counts = torch.bincount(pairs[:, 0] * 64 + pairs[:, 1]).double()
+        assert abs(counts.var() / counts.mean() - 1) < 4.5 * math.sqrt(2 / 4095)
     for bound in (3, 4):
         expected = len(values) * math.erfc(bound / math.sqrt(2)) / 2
         for count in ((values > bound).sum(), (values < -bound).sum()):
@@ -92,6 +97,10 @@ def test_the_thread_count_does_not_matter(threads, dtype):
         threads(count)
         assert_same(fast(build, dtype=dtype), expected)
         assert torch.get_num_threads() == count
+
+
+def test_the_memory_can_be_freed_in_place_as_sharding_libraries_do():
+    assert all(weight.untyped_storage().resizable() for weight in fast(idioms.stock_layers).parameters())
 
 
 def test_a_lower_precision_is_the_same_model_rounded():
