@@ -1,20 +1,23 @@
 """Reading what a run left behind: its LightningCLI config, and the hyperparameters in its checkpoint."""
 
+import codecs
+import difflib
 import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentError, ArgumentParser, get_loader
 
-from lightning_forge.common.arguments import as_tuple, import_object
+from lightning_forge.common.arguments import as_tuple, import_object, suggest
 from lightning_forge.common.files import is_local, resolve
 from lightning_forge.common.pytree import tree_leaves
 from lightning_forge.common.weights import open_weights
 from lightning_forge.errors import ForgeError
 
 _ZIP = b"PK\x03\x04"
+_SECTIONS = ("model", "data", "trainer")
 _HYPERPARAMETERS = {"model": "hyper_parameters", "data": "datamodule_hyper_parameters"}
 _NAMES = {"model": "hparams_name", "data": "datamodule_hparams_name"}
 
@@ -61,6 +64,8 @@ class SavedRun:
         if (name := self._saved.get(_NAMES[section])) in parameters and name != "kwargs":
             saved = {name: saved}  # one argument holds them all
         kept = {key: value for key, value in saved.items() if key in parameters or (takes_any and key[0] != "_")}
+        if unknown := [key for key in written if key not in parameters and not takes_any]:
+            raise ForgeError(f"{cls.__name__} has no argument `{unknown[0]}`.{suggest(unknown[0], parameters)}")
         for key in (key for key in kept if key not in written):
             # Its default might build another model that the weights fit, and the file would then match that one.
             if any(isinstance(leaf, _Unreadable) for leaf in tree_leaves(kept[key])):
@@ -80,8 +85,7 @@ class SavedRun:
         return cls(**arguments)
 
     def _section(self, section: str) -> dict[str, Any]:
-        written = self.config.get(section) or {}
-        return {"class_path": written} if isinstance(written, str) else dict(written)
+        return dict(self.config.get(section) or {})
 
     def _hyperparameters(self, section: str) -> dict[str, Any]:
         saved = self._saved.get(_HYPERPARAMETERS[section])
@@ -98,12 +102,22 @@ def _instantiated(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
 def _read_config(path: str) -> dict[str, Any]:
     try:
         filesystem, inner = resolve(path)
-        config = yaml.safe_load(filesystem.cat_file(inner))
+        data = filesystem.cat_file(inner)
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        config = get_loader("yaml")(text)  # as LightningCLI reads it: `1e-3` is a number
     except (OSError, ImportError, ValueError, yaml.YAMLError) as error:
         raise ForgeError(f"Cannot read the config {path}: {error}") from error
-    if not isinstance(config, dict):
+    config = config.get("fit", config) if isinstance(config, dict) else config
+    if not isinstance(config, dict) or config.keys().isdisjoint(_SECTIONS):
         raise ForgeError(f"{path} is not a LightningCLI config, which has `model`, `data` and `trainer` sections.")
-    return dict(config.get("fit") or config)
+    for section in _SECTIONS:
+        if section not in config and (near := difflib.get_close_matches(section, list(map(str, config)), cutoff=0.75)):
+            raise ForgeError(f"{path} has a section `{near[0]}`. Did you mean {section!r}?")
+        if isinstance(config.get(section), str):
+            config[section] = {"class_path": config[section]}
+        if not isinstance(config.get(section), dict | None):
+            raise ForgeError(f"In {path}, `{section}:` must hold names and values, not {config[section]!r}.")
+    return config
 
 
 class _Unreadable:

@@ -4,6 +4,7 @@ import collections
 import copy
 import csv
 import errno
+import multiprocessing
 import os
 import random
 import re
@@ -21,8 +22,16 @@ from torch.nn import functional
 
 import lightning_forge
 from lightning_forge import Compile, Export, ExportError, ForgeWarning, is_compiled
-from tests.callbacks.export_models import Branching, Classifier, Steps, assert_file_matches, loader
-from tests.helpers import make_trainer, run_python
+from tests.callbacks.export_models import (
+    Branching,
+    Classifier,
+    Steps,
+    Wrapper,
+    assert_file_matches,
+    loader,
+    token_loader,
+)
+from tests.helpers import make_trainer
 
 
 class Busy(Steps):
@@ -173,6 +182,19 @@ def test_the_call_in_the_error_retries_from_the_saved_weights(arguments, tmp_pat
     assert_file_matches(next(tmp_path.glob("out/*.pt2")), model.net.eval())
 
 
+def test_the_retry_frees_the_axes_that_varied(tmp_path):
+    class Embedder(Wrapper):
+        def training_step(self, batch):
+            return self.model(batch["input_ids"]).square().mean()
+
+    model, blocker = Embedder(nn.Embedding(20, 3)), LambdaCallback(on_train_end=lambda *_: (tmp_path / "out").touch())
+    with pytest.raises(ExportError) as caught:
+        make_trainer(Export("out/m.pt2", preflight=False), blocker).fit(model, token_loader())
+    (tmp_path / "out").unlink()
+    names = {"lightning_forge": lightning_forge, "torch": torch, "model": model}
+    assert list(eval(str(caught.value).splitlines()[-1], names).axes["input"]) == [0, 1]
+
+
 def test_the_weights_go_elsewhere_when_the_log_folder_cannot_take_them(tmp_path):
     (tmp_path / "logs").touch()
     with pytest.raises(ExportError, match="saved in"):
@@ -248,26 +270,24 @@ def test_the_live_model_is_untouched():
     assert seen == [traits()]
 
 
-KILLED = """
-import os, sys
-from lightning_forge.callbacks.export import Export
-from tests.callbacks.export_models import Classifier, loader
-from tests.helpers import make_trainer
-
-class Killed(Classifier):
-    def forward(self, x):
-        if not self.training:
-            os.kill(os.getpid(), int(sys.argv[1]))
-        return self.net(x)
-
-make_trainer(Export("m.pt2", preflight=False)).fit(Killed(), loader())
-"""
-
-
+@pytest.mark.filterwarnings("ignore:.*use of fork.. may lead to deadlocks")  # the child uses no thread
 @pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGTERM], ids=lambda each: each.name)
 def test_a_kill_during_the_export_leaves_the_weights_and_the_earlier_file(kill, tmp_path):
+    class Killed(Classifier):
+        def forward(self, x):
+            if not self.training:
+                os.kill(os.getpid(), kill)
+            return self.net(x)
+
+    def fit():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        make_trainer(Export("m.pt2", preflight=False)).fit(Killed(), loader())
+
     (tmp_path / "m.pt2").write_text("earlier")
-    assert run_python("-c", KILLED, kill.value, check=False).returncode == -kill
+    child = multiprocessing.get_context("fork").Process(target=fit, daemon=True)
+    child.start()
+    child.join()
+    assert child.exitcode == -kill
     (saved,) = tmp_path.glob("*.ckpt")
     assert Classifier.load_from_checkpoint(saved).net[1].num_batches_tracked == 4
     assert (tmp_path / "m.pt2").read_text() == "earlier"

@@ -72,6 +72,8 @@ def diffusers_unet():
 SLOW = (timm_resnet, timm_swin, torchvision_mobilenet, torchvision_segmenter, monai_unet, diffusers_unet)
 
 
+# The upsampler of diffusers branches on the batch size, so the file checks it.
+@pytest.mark.filterwarnings("ignore:model.onnx raises unless batch <= 63.*upsampling")
 @pytest.mark.parametrize("make", [mixer, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)])
 def test_models_of_other_libraries(make):
     model, batch = make()

@@ -55,12 +55,12 @@ class SelfContained(Steps):
 
 
 class Plain(nn.Module):
-    def __init__(self, width=3):
+    def __init__(self, width=3, scale=1):
         super().__init__()
-        self.layer = nn.Linear(6, width)
+        self.layer, self.scale = nn.Linear(6, width), scale
 
     def forward(self, x):
-        return self.layer(x)
+        return self.layer(x) * self.scale
 
 
 def example():

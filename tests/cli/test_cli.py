@@ -110,6 +110,49 @@ def test_a_plain_module_from_a_config_without_class_paths(command, tmp_path):
     assert_file_matches("m.pt2", model)
 
 
+@pytest.fixture
+def plain():
+    """Options that export a plain module, which `config.yaml` describes."""
+    torch.save(project.Plain(width=2).state_dict(), "weights.pt")
+    return ["-c=config.yaml", f"--model={PROJECT}.Plain", "--checkpoint=weights.pt", f"--inputs={PROJECT}.example"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_was_saved_on_windows(plain, command, encoding):
+    Path("config.yaml").write_text("# é\nfit:\n  model:\n    width: 2\n    scale: 1e-3\n", encoding, newline="\r\n")
+    assert command("export", *plain, "-o=m.pt2")["passed"]
+    model = project.Plain(2, 0.001)
+    model.load_state_dict(torch.load("weights.pt"))
+    assert_file_matches("m.pt2", model)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: {widht: 2}", "Did you mean 'width'"),
+        ("modle: {width: 2}\ntrainer: {}", "Did you mean 'model'"),
+        ("model: [2]", "must hold names and values"),
+        ("width: 2", "not a LightningCLI config"),
+        ("", "not a LightningCLI config"),
+        ("model:\n\twidth: 2", "line 2"),
+        ("model: {width: 4}", "layer.weight"),
+    ],
+)
+def test_a_wrong_config_is_named(plain, command, text, message):
+    Path("config.yaml").write_text(text)
+    assert message in command("export", *plain, "-o=m.pt2")["error"]
+
+
+def test_settings_as_people_type_them(plain, command, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("config.yaml").write_text("model: {width: 2}")
+    options = ["--dtype=torch.float16", '--dynamic={"x": {0: rows}}', "--swaps={torch.nn.Linear: torch.nn.Linear}"]
+    (report,) = command("export", *plain, *options, f"--check-inputs={PROJECT}.example", "-o=~/a b/é.PT2")["reports"]
+    assert (report["dtype"], report["axes"], len(report["swaps"])) == ("float16", {"x": {"0": "rows"}}, 1)
+    assert command("verify", *plain, "-o", str(tmp_path / "a b/é.PT2"))["passed"]
+    assert command("verify", *plain, "-o=~/a b/é.PT2", "--device=cuda")["passed"] == torch.cuda.is_available()
+
+
 def test_a_hyperparameter_that_cannot_be_read_is_not_replaced_by_its_default(command, tmp_path):
     model = project.Plain()
     saved = {"width": fractions.Fraction(3), "unrelated": fractions.Fraction(1)}
