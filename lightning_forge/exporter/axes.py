@@ -159,8 +159,9 @@ def _guesses(calls: Sequence[Tensors], history: tuple[int, ...], axis: int) -> I
         singles: list[Group] = [(slot,) for slot in slots]
         usual = singles[:1] if slots and slots[0][1] <= 1 else []
         options.append(list(dict.fromkeys([*usual, (), *singles, tuple(slots)])))
+    doubtful = [index for index, each in enumerate(options) if len(each) > 1][::-1]  # the first input is the surest
     for changes in range(len(options) + 1):
-        for changed in itertools.combinations([index for index, each in enumerate(options) if len(each) > 1], changes):
+        for changed in itertools.combinations(doubtful, changes):
             picks = [each[1:] if index in changed else each[:1] for index, each in enumerate(options)]
             for parts in itertools.product(*picks):
                 group = tuple(slot for part in parts for slot in part)

@@ -68,9 +68,9 @@ def is_unusable(error: BaseException) -> bool:
 
 
 def release(device: torch.device) -> None:
-    """Hand PyTorch's unused GPU memory back to the driver, where ONNX Runtime can get it."""
+    """Free what a trace left in reference cycles, and hand PyTorch's unused GPU memory to whoever needs it next."""
+    gc.collect()
     if device.type == "cuda" and torch.cuda.is_initialized():
-        gc.collect()
         torch.cuda.empty_cache()
 
 

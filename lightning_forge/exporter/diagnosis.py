@@ -17,6 +17,8 @@ from typing import Self
 
 import torch
 
+from lightning_forge.errors import ForgeWarning
+
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _MACHINERY = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 _CALLER = os.path.join(os.path.dirname(__file__), "targets.py")
@@ -117,6 +119,14 @@ def summary(error: BaseException) -> str:
         return lines[-1].removeprefix("builtins.")[:400].rstrip(".")
     line = lines[0]
     return f"{type(cause).__name__}: {line[:400].rstrip('.')}"
+
+
+def warn(message: str) -> None:
+    """Issue a `ForgeWarning` at the line that called the exporter."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = (*_MACHINERY, contextlib.__file__)
+    level = next((level for level, file in enumerate(files, 1) if not file.startswith(ours)), 1)
+    warnings.warn(message, ForgeWarning, stacklevel=level)
 
 
 @contextlib.contextmanager

@@ -55,7 +55,9 @@ class Eager:
     def call(self, interface: Interface, tensors: Tensors, left_out: list[str] | None = None) -> tuple[Tensors, float]:
         """Return the outputs and the milliseconds that they took. The call may leave state in the model."""
         inputs = on(tensors, self.device, self.dtype)
-        call = interface.bind(inputs if self.fake is None else map(self.fake.from_tensor, inputs))
+        call = interface.bind(
+            inputs if self.fake is None else (self.fake.from_tensor(each, static_shapes=True) for each in inputs)
+        )
         owner = self.module.get_submodule(interface.target.owner_name)
         with warnings.catch_warnings(action="ignore"), self.fake or contextlib.nullcontext():
             start = time.perf_counter()

@@ -36,7 +36,7 @@ def _cause(plan: Plan, job: Job, verdict: Verdict, found: list[limits.Limit]) ->
         ):
             return f"The trace holds only for inputs with {max(blamed, key=lambda each: each.firm)}. {job.size_advice}"
         if job.frozen:
-            return f"A size became a constant{diagnosis.at(job.frozen)}. {job.size_advice}"
+            return f"A size may have become a constant{diagnosis.at(job.frozen)}. {job.size_advice}"
     worst = max(verdict.errors.values(), default=0.0)
     if job.settings.file_dtype in precision.HALF and all(failure.numerical for failure in verdict.failures):
         looser = f", or accept the error with `tolerance={2 * worst:.0e}`" if math.isfinite(worst) else ""

@@ -2,14 +2,13 @@
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_forge.errors import ExportError, ForgeWarning
+from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices, diagnosis, evidence, formats, limits, publishing, reference
 from lightning_forge.exporter.calls import Observed
 from lightning_forge.exporter.eager import Eager
@@ -80,7 +79,7 @@ def drafts(
         homes = reference.homes_of(plain, wanted, run_device)
         plans = reference.first_that_runs(plain, settings.file_dtype, homes, planned)
         for message in (message for plan in plans for message in plan.warnings):
-            warnings.warn(message, ForgeWarning, stacklevel=5)
+            diagnosis.warn(message)
         named = [(path_for(path, plan.interface.target.key), plan) for path in paths for plan in plans]
         yield (_draft(plan, path, files[path], settings, wanted) for path, plan in named)
 
@@ -91,7 +90,7 @@ def _draft(plan: Plan, path: str, file: str, settings: ExportSettings, wanted: d
     while attempt.tighten():
         attempt.run()
     for message in attempt.warnings():
-        warnings.warn(message, ForgeWarning, stacklevel=6)
+        diagnosis.warn(message)
     return attempt.draft()
 
 

@@ -1,6 +1,7 @@
 """How a method's arguments and result become a file's named tensors."""
 
 import contextlib
+import functools
 import inspect
 import keyword
 import re
@@ -91,7 +92,7 @@ class Interface:
         forward.__signature__ = signature  # type: ignore[attr-defined]
         wrapper: nn.Module = type("Exported", (nn.Module,), {"forward": forward})()
         wrapper.training = False
-        wrapper.add_module("model", module.get_submodule(self.target.owner_name))
+        wrapper.add_module("model", functools.reduce(getattr, filter(None, self.target.owner_name.split(".")), module))
         return wrapper
 
     def outputs(self, result: Any, left_out: list[str] | None = None) -> Tensors:

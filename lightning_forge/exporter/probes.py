@@ -20,6 +20,9 @@ from lightning_forge.exporter.settings import NamedAxes
 
 # A real batch is cut to as many rows as keep its inputs and outputs within this.
 _MAX_CALL_BYTES = 128 << 20
+# A model with more weights than this is run on as few rows as make each check.
+_HEAVY_WEIGHTS = 1 << 23
+_FEW_ROWS = 4
 
 
 class Need(enum.Enum):
@@ -57,6 +60,8 @@ class Plan:
         self._generator = torch.Generator().manual_seed(0)
         tables = [each.num_embeddings for each in eager.module.modules() if isinstance(each, nn.Embedding)]
         self._vocabulary = tables[0] if tables else None
+        self._is_heavy = sum(each.numel() for each in self.interface.target.owner.parameters()) > _HEAVY_WEIGHTS
+        self._other_batch: dict[Group, Probe] = {}
         self.probes = [self._example()]
         self.probes += [self._checked(f"check_inputs[{number}]", each) for number, each in enumerate(examples.checks)]
         real = [examples.tensors_of(each) for each in examples.real]
@@ -151,11 +156,13 @@ class Plan:
         def accepts(group: Group, size: int) -> bool:
             nonlocal rowwise
             old = example.tensors[group[0][0]].shape[group[0][1]]
-            attempts = (
-                self.eager.attempt(self.interface, each) for each in invent.resized(example.tensors, {group: size})
-            )
-            if (outputs := next(filter(None, attempts), None)) is None:
+            for tensors in invent.resized(example.tensors, {group: size}):
+                if outputs := self.eager.attempt(self.interface, tensors):
+                    break
+            else:
                 return False
+            if not compare.has_nan(outputs):
+                self._other_batch[group] = Probe(f"batch {size}", tensors, outputs, Need.RESULT_WITHIN_LIMITS)
             rowwise = any(
                 compare.agree({name: whole.index_select(along, invent.picked(old, size))}, [outputs[name]], 1e-3)
                 for name, whole in example.expected.items()
@@ -187,11 +194,17 @@ class Plan:
                 for name, tensor in tensors.items()
                 for axis, size in enumerate(tensor.shape)
             )
-            expected = self.eager.attempt(self.interface, tensors) if fits else None
-            if examples.captured and fits:
-                _refuse_varying_constants(self.eager, self.interface, call, expected)
-            if expected is not None:
-                self.probes.append(self._affordable(Probe(f"real batch {number}", tensors, expected, Need.RESULT)))
+            if not fits:
+                continue
+            if examples.captured:
+                _refuse_varying_constants(self.eager, self.interface, call, tensors)
+            label, batch = f"real batch {number}", self.axes.batch
+            if self._is_heavy and batch and self.axes.sizes(tensors)[batch] > _FEW_ROWS:
+                fewer = free_axes.resized(self.axes, tensors, {batch: _FEW_ROWS})
+                if self._add_first(f"{_FEW_ROWS} rows of {label}", fewer, Need.RESULT):
+                    continue
+            if (expected := self.eager.attempt(self.interface, tensors)) is not None:
+                self.probes.append(self._affordable(Probe(label, tensors, expected, Need.RESULT)))
 
     def _add_invented(self) -> None:
         sizes, batch = self.axes.sizes(self.probes[0].tensors), self.axes.batch
@@ -203,7 +216,12 @@ class Plan:
         if (negated := invent.negated(self.repeated.tensors)) is not None:
             self._add_first("negated values", [negated], Need.RESULT_WITHIN_LIMITS)
         for name, size in sizes.items():
-            if name == batch:
+            if name == batch and self._is_heavy and self.axes.groups[name] in self._other_batch:
+                self.probes.append(self._other_batch[self.axes.groups[name]])
+                ladders = []  # the example or that probe has more rows than the trace
+            elif name == batch and self._is_heavy:
+                ladders = [[size + 1, 2 * size] if size < 3 else []]
+            elif name == batch:
                 ladders = [[size + 3, 2 * size] if size < 16 else [size + 1, size + 2, size + 8]]
             else:  # odd sizes first, then those that patches and strides divide
                 steps = (3, size, 32, 16, 8, 1)
@@ -244,20 +262,24 @@ class Plan:
             sizes = list(self.axes.sizes(probe.tensors).values())
             return min(sizes, default=2) < 2, len(set(sizes)) < len(sizes)
 
+        def rows(probe: Probe) -> int:
+            return self.axes.sizes(probe.tensors)[self.axes.batch] if self.axes.batch and self._is_heavy else 0
+
         if all(any(flaws(probe)) for probe in self.probes):
             sizes: dict[str, int] = {}
             for name, size in self.axes.sizes(self.probes[0].tensors).items():
                 sizes[name] = next(each for each in itertools.count(max(size, 2)) if each not in sizes.values())
             self.add("distinct sizes above 1", sizes, Need.RESULT_WITHIN_LIMITS)
-        return min(self.probes, key=flaws).tensors
+        return min(self.probes, key=lambda probe: (flaws(probe), rows(probe))).tensors
 
 
-def _refuse_varying_constants(eager: Eager, traced: Interface, call: Interface, expected: Tensors | None) -> None:
+def _refuse_varying_constants(eager: Eager, traced: Interface, call: Interface, tensors: Tensors) -> None:
     """A Python number is a constant in the file, which is wrong if it differs between batches and matters."""
     ours, theirs = traced.constants(), call.constants()
     names = [name for name in ours if repr(theirs.get(name, ours[name])) != repr(ours[name])]
     if not names or call.names != traced.names or (own := eager.attempt(call, call.tensors)) is None:
         return
+    expected = eager.attempt(traced, tensors)
     if expected is None or not compare.agree(own, list(expected.values()), compare.TOLERANCES[eager.accuracy]):
         raise ExportError(
             f"The argument `{names[0]}` of {traced.target} changes between batches and changes the result, but it is "

@@ -5,6 +5,7 @@ that would go on using the original.
 """
 
 import contextlib
+import gc
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -108,6 +109,7 @@ def borrowed(module: nn.Module) -> Iterator[nn.Module]:
     """Give the plain, eager model in eval mode, outside autocast and autograd. Restores it and the random states."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_random_states_kept())
+        stack.enter_context(_old_objects_frozen())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(default_dtype(torch.float32))
@@ -138,7 +140,7 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _evaluating(module: nn.Module) -> Iterator[None]:
-    """Enter eval mode. A layer's own `train` may freeze weights, or write to them as one that merges an adapter does."""
+    """Enter eval mode. A layer's own `train` may freeze weights, or merge an adapter into them."""
     modes = [(child, child.training) for child in module.modules()]
     trainable = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
     at_risk = {
@@ -157,6 +159,16 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
         for parameter, flag in trainable:
             if parameter.requires_grad != flag:
                 parameter.requires_grad_(flag)
+
+
+@contextlib.contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """Tracing makes objects by the million, and the collector would go through all of the process's again and again."""
+    with contextlib.ExitStack() as stack:
+        if not gc.get_freeze_count():
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield
 
 
 @contextlib.contextmanager

@@ -73,7 +73,8 @@ def _default(owner: nn.Module, owner_name: str, key: str) -> Target | None:
 
 
 def _has_forward(module: nn.Module) -> bool:
-    if "forward" in vars(module):
+    # Under DDP and its like, Lightning leaves the class's own method on the instance.
+    if "forward" in vars(module) and getattr(module.forward, "__func__", None) is not type(module).forward:
         return True
     definer = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
     return definer is not nn.Module and definer.__name__ != "LightningModule"  # which only hands on to nn.Module

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,8 +12,8 @@ from torch import nn
 
 from lightning_forge.common.arguments import float_dtype
 from lightning_forge.common.files import is_local, join_inside, resolve
-from lightning_forge.errors import ExportError, ForgeWarning
-from lightning_forge.exporter import devices, evidence, formats, reference
+from lightning_forge.errors import ExportError
+from lightning_forge.exporter import devices, diagnosis, evidence, formats, reference
 from lightning_forge.exporter.calls import Observed
 from lightning_forge.exporter.eager import Eager
 from lightning_forge.exporter.examples import gather
@@ -73,7 +72,7 @@ def _verified(
         if wanted.device.type == "cpu" or not devices.is_unusable(error):
             raise
         note = wanted.fall_back(error)
-    warnings.warn(note, ForgeWarning, stacklevel=6)
+    diagnosis.warn(note)
     report = on(devices.CPU)
     return dataclasses.replace(report, notes=(note, *report.notes))
 

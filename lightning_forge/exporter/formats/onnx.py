@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import traceback
 from typing import Any
 
 import onnxscript
@@ -71,10 +72,9 @@ def _translate(trace: Trace, *, optimize: bool) -> ir.Model:
     try:
         translated = torch.onnx.export(trace.program, opset_version=opset, optimize=optimize, verbose=False)
     except Exception as error:
-        messages = "\n".join(map(str, diagnosis.causes(error)))
         advice = "Replace that layer with `swaps=`, or export to .pt2" + (", or leave `opset` out" if opset else "")
         raise ExportError(
-            f"{target} cannot be translated to ONNX{diagnosis.at(_origin(trace.program, messages))}: "
+            f"{target} cannot be translated to ONNX{diagnosis.at(_origin(error))}: "
             f"{diagnosis.summary(error)}. {advice}."
         ) from error
     assert translated is not None
@@ -87,14 +87,13 @@ def _translate(trace: Trace, *, optimize: bool) -> ir.Model:
     return model
 
 
-def _origin(program: ExportedProgram, message: str) -> tuple[diagnosis.Place, ...]:
-    """The model's lines behind the node that a translator's error quotes."""
-    if places := diagnosis.in_trace(message.partition("Original traceback")[2]):
-        return places
-    for name in re.findall(r"target=torch\.ops\.(\w+\.\w+)", message):
-        for node in program.graph.nodes:
-            if str(node.target).startswith(name.replace("._", ".")) or str(node.target).startswith(name):
-                return diagnosis.in_trace(node.stack_trace or "")
+def _origin(error: BaseException) -> tuple[diagnosis.Place, ...]:
+    """The model's lines behind the node that the translator had in hand."""
+    for cause in diagnosis.causes(error)[::-1]:
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
+            for node in (each for each in frame.f_locals.values() if isinstance(each, fx.Node)):
+                if places := diagnosis.in_trace(node.stack_trace or ""):
+                    return places
     return ()
 
 

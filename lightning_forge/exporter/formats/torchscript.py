@@ -27,7 +27,7 @@ device_problem = devices.torch_problem
 
 _WHOLE = "."
 _READS = {"__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy", "__array__"}
-_LOOPS = {"__iter__", "__len__"}
+_LOOPS = {"unbind", "__len__"}  # iterating over a tensor unbinds it
 # The example inputs, and the paths and text of the source files.
 _PRIVATE = re.compile(r"\.debug_pkl$|/traced_inputs(\.pkl$|/)")
 

@@ -1,0 +1,140 @@
+"""Which device really verifies a file."""
+
+import importlib.metadata
+
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+from lightning_forge import ExportError, ForgeWarning, export_model, verify_export
+from lightning_forge.exporter import ExportSettings, check_destination, export_all, verify_all
+from lightning_forge.exporter.devices import Wanted
+from lightning_forge.exporter.eager import BoundsCheck
+from lightning_forge.exporter.formats import onnx_runtime, pt2
+from tests.exporter.models import assert_matches, every_format, mlp, module_of, rows
+
+CUDA = torch.device("cuda", 0)
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+gpu_wheel = pytest.mark.skipif(onnx_runtime.installed_wheels() != ["onnxruntime-gpu"], reason="needs onnxruntime-gpu")
+
+
+@no_gpu
+@gpu_wheel
+@every_format
+def test_without_a_gpu_auto_warns_and_cuda_raises(path):
+    """The real GPU wheel lists the CUDA provider, and gives a CPU session without raising."""
+    assert "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+    model, cause = mlp(), r"built for CUDA \d+" if path == "m.onnx" else "PyTorch"
+    for function in (export_all, verify_all):
+        with pytest.warns(ForgeWarning, match=f"on the CPU, not on cuda:0.*{cause}") as caught:
+            (report,) = function(model, [path], ExportSettings(), inputs=rows(), run_device=CUDA)
+        assert (report.passed, report.device, report.notes[0]) == (True, "cpu", str(caught[0].message))
+        assert "CUDA" not in report.provider
+    with pytest.raises(ExportError, match=f"could not be verified on cuda:1.*{cause}"):
+        verify_export(model, path, rows(), device="cuda:1")
+    with pytest.raises(ExportError, match=cause):
+        check_destination([path], ExportSettings(device="cuda"))
+
+
+@no_gpu
+def test_a_file_that_the_required_gpu_did_not_verify_is_not_published(tmp_path):
+    with pytest.raises(ExportError, match="could not be verified on cuda:0"):
+        export_model(mlp(), "m.pt2", rows(), device="cuda")
+    assert not list(tmp_path.iterdir())
+
+
+@no_gpu
+@gpu_wheel
+def test_each_cause_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.version, "cuda", "9.2")
+    assert "PyTorch brings CUDA 9.2" in onnx_runtime.device_problem(CUDA)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    assert "the CPU wheel" in onnx_runtime.device_problem(CUDA)
+    (tmp_path / "onnxruntime-1.0.dist-info").mkdir()
+    (tmp_path / "onnxruntime-1.0.dist-info" / "METADATA").write_text("Name: onnxruntime\nVersion: 1.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert importlib.metadata.version("onnxruntime") == "1.0"
+    assert "both installed" in onnx_runtime.device_problem(CUDA)
+    assert onnx_runtime.device_problem(torch.device("cpu")) is None
+
+
+@no_gpu
+@gpu_wheel
+def test_the_cuda_provider_is_asked_for_the_run_s_gpu_without_tf32(monkeypatch):
+    asked = []
+
+    def session(model, options, providers, **keywords):
+        asked.append((providers[0], keywords))
+        return onnxruntime.InferenceSession(model, options, providers, **keywords)
+
+    monkeypatch.setattr(onnx_runtime, "InferenceSession", session)
+    onnx_runtime.device_problem(Wanted.choose("cuda", nn.Module(), torch.device("cuda", 3)).device)
+    (((_, options), keywords),) = asked
+    assert (options["device_id"], options["use_tf32"], keywords) == ("3", "0", {"enable_fallback": 0})
+
+
+def test_a_file_that_does_not_fit_the_gpu_is_verified_on_the_cpu(monkeypatch):
+    def load(file, device, stock=pt2.load):
+        if device.type == "cuda":
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        return stock(file, device)
+
+    monkeypatch.setattr(pt2, "load", load)
+    with pytest.warns(ForgeWarning, match="does not fit"):
+        (report,) = export_all(mlp(), ["m.pt2"], ExportSettings(), inputs=rows(), run_device=CUDA)
+    assert (report.device, "does not fit" in report.notes[0]) == ("cpu", True)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda index: nn.functional.embedding(index, rows()),
+        lambda index: rows()[index],
+        lambda index: rows().gather(0, index[None]),
+        lambda index: nn.functional.cross_entropy(torch.randn(1, 4), index),
+    ],
+)
+def test_an_invented_index_never_reaches_a_kernel_that_would_assert(call):
+    with BoundsCheck():
+        call(torch.tensor([3]))
+        with pytest.raises(IndexError, match="outside an axis of size 4"):
+            call(torch.tensor([4]))
+
+
+@pytest.mark.gpu
+@every_format
+def test_the_last_gpu_verifies_without_tf32(path):
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    layers = nn.Sequential(nn.Conv1d(6, 256, 1), nn.Flatten(), nn.Linear(256, 256))
+    model = module_of(lambda self, x: self.net(x[..., None]) + torch.arange(256, device=x.device), net=layers)
+    before = torch.cuda.memory_allocated(device)
+    (report,) = export_all(
+        model, [path], ExportSettings(device="cuda", tolerance=1e-5), inputs=rows(), run_device=device
+    )
+    assert report.device == str(device)
+    assert path != "m.onnx" or report.provider == "CUDAExecutionProvider"
+    assert torch.cuda.memory_allocated(device) - before < 64 << 20  # cuBLAS keeps a workspace
+    assert model.net[0].weight.device.type == "cpu"
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_needs_the_gpu_gives_the_reference_there():
+    class Fused(nn.Module):
+        def forward(self, x):
+            assert x.is_cuda
+            return x.tanh()
+
+    settings = ExportSettings(swaps={Fused: lambda layer: nn.Tanh()}, device="cpu")
+    (report,) = export_all(nn.Sequential(mlp(), Fused()), ["m.onnx"], settings, inputs=rows(), run_device=CUDA)
+    assert (report.passed, report.device) == (True, "cpu")
+
+
+@pytest.mark.gpu
+def test_a_model_on_the_gpu_stays_there_and_survives_lengths_that_it_cannot_take():
+    model = module_of(
+        lambda self, ids: self.net(ids + torch.arange(ids.shape[1], device=ids.device)), net=nn.Embedding(8, 2)
+    )
+    report = export_model(model.cuda(), "m.pt2", torch.zeros(2, 8, dtype=torch.long), dynamic={"ids": [0, 1]})
+    assert (report.device, model.net.weight.is_cuda) == ("cuda:0", True)
+    assert_matches("m.pt2", model.cpu(), torch.ones(3, 4, dtype=torch.long))
