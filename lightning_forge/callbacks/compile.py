@@ -78,7 +78,6 @@ class Compile(ForgeCallback):
                 "on_unsupported": on_unsupported,
             }
         )
-        self.report: CompileReport | None = None
         self._forget_model()
 
     @classmethod
@@ -93,6 +92,7 @@ class Compile(ForgeCallback):
         return vars(self) | {"_model": None, "_session": None, "_adopted": None, "_lifted": None, "_ready": False}
 
     def _forget_model(self) -> None:
+        self.report: CompileReport | None = None
         self._model: weakref.ref[nn.Module] | None = None
         self._session: Session | None = None
         self._adopted: CompileSettings | None = None
@@ -162,7 +162,7 @@ class Compile(ForgeCallback):
         if self._session is None or self._lifted is None or trainer.sanity_checking:
             return
         self._session.save_cache()
-        if (report := self._session.report()) is not self.report:
+        if (report := self._session.report()) is not self.report or not self._batches:
             self.report = report
             for logger in trainer.loggers:
                 logger.log_metrics(report.scalars(), step=trainer.global_step)

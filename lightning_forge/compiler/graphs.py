@@ -44,6 +44,7 @@ class Graphs:
         self.given_up: CompileEvent | None = None
         self._settings = settings
         self._entries: dict[object, Callable[..., Any]] = {}
+        self._copies: dict[object, types.FunctionType] = {}
         self._last_reasons: set[str] = set()
 
     def entry(self, variant: object) -> Callable[..., Any]:
@@ -58,6 +59,16 @@ class Graphs:
             else:
                 self._entries[variant] = self._settings.compiler(function, **arguments)
         return self._entries[variant]
+
+    def isolated(self, function: Any) -> Any:
+        """Return `function` with a recompile limit of its own, which it needs once it has a graph break."""
+        if internals.ISOLATION or not isinstance(function, types.FunctionType):
+            return function
+        if function not in self._copies:
+            parts = function.__globals__, function.__name__, function.__defaults__, function.__closure__
+            self._copies[function] = copy = types.FunctionType(function.__code__.replace(), *parts)
+            copy.__kwdefaults__, copy.__dict__ = function.__kwdefaults__, function.__dict__
+        return self._copies[function]
 
     def storm(self, call: Call) -> CompileEvent | None:
         """Return a recompile that will recur on every call: one for a Python value that also changed last time."""

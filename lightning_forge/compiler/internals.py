@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch._dynamo
-from torch._dynamo import eval_frame, exc, utils
+from torch._dynamo import eval_frame, exc, symbolic_convert, utils
 from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch
 
@@ -57,6 +57,14 @@ def is_observed() -> bool:
 def is_in_backward() -> bool:
     """Whether autograd is running, as it is while activation checkpointing recomputes."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def may_be_recomputed() -> bool:
+    """While Dynamo traces: whether the backward pass may run the current code again, as under checkpointing."""
+    from torch._functorch import config
+
+    tracer = symbolic_convert.InstructionTranslator.current_tx().output.current_tracer
+    return tracer.parent is not None or config.activation_memory_budget < 1
 
 
 def is_in_ddp() -> bool:

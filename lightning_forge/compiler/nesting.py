@@ -6,6 +6,7 @@ raises before anything has run, and the step is compiled flat.
 
 import collections
 import contextlib
+import contextvars
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,10 +15,12 @@ import torch
 from torch import nn
 
 from lightning_forge.common.blocks import repeated_blocks
+from lightning_forge.compiler import internals
 from lightning_forge.compiler.regions import likeness
 
 # With fewer there is little to share, because the first block often needs a subgraph of its own.
 _MIN_REPEATS = 4
+_ADMITTED: contextvars.ContextVar[list[str]] = contextvars.ContextVar("admitted")
 
 
 @torch.compiler.nested_compile_region  # type: ignore[untyped-decorator]
@@ -30,9 +33,19 @@ def _region(forward: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any
     return forward(*args, **kwargs)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _admit(name: str) -> bool:
+    """Decide while Dynamo traces. A recomputed subgraph would draw other random numbers, and give wrong gradients."""
+    if admitted := not internals.may_be_recomputed():
+        _ADMITTED.get().append(name)
+    return admitted
+
+
 def _nested_forward(name: str, block: nn.Module) -> Callable[..., Any]:
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return _region(type(self).forward, name, self, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() and _admit(name):
+            return _region(type(self).forward, name, self, *args, **kwargs)
+        return type(self).forward(self, *args, **kwargs)
 
     return types.MethodType(forward, block)
 
@@ -48,12 +61,14 @@ class Nesting:
         self._forwards = [(vars(blocks[name]), _nested_forward(name, blocks[name])) for name in self.names]
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        """Mark the blocks as regions for a while."""
+    def active(self) -> Iterator[list[str]]:
+        """Mark the blocks as regions for a while, and give a list of those that Dynamo traces as such meanwhile."""
+        token = _ADMITTED.set([])
         marked = [each for each, forward in self._forwards if each.setdefault("forward", forward) is forward]
         try:
-            yield
+            yield _ADMITTED.get()
         finally:
+            _ADMITTED.reset(token)
             for attributes in marked:
                 attributes.pop("forward", None)
 

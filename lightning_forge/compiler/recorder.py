@@ -64,7 +64,7 @@ class Recorder:
     def note(self, field: str, *items: object) -> None:
         """Add `items` to a list in the report, each once."""
         known = getattr(self.report, field)
-        if new := [item for item in items if item not in known]:
+        if new := [item for item in dict.fromkeys(items) if item not in known]:
             self._set(**{field: (*known, *new)})
 
     def catch_up(self) -> None:
@@ -93,7 +93,8 @@ class Recorder:
 
     def _attempt(self, call: Call, attempt: internals.Attempt) -> None:
         self._compile_ids.add(attempt.compile_id)
-        frame = [] if attempt.function.startswith(ENTRY_PREFIX) else [_frame(attempt.file, attempt.line)]
+        is_users = attempt.function and not attempt.function.startswith(ENTRY_PREFIX)
+        frame = [_frame(attempt.file, attempt.line)] if is_users else []
         if attempt.recompile_reason:
             places = re.findall(r'File "(.+?)", line (\d+)', attempt.recompile_reason)
             stack = frame + [_frame(file, int(line)) for file, line in places]

@@ -38,7 +38,7 @@ def plan(model: nn.Module, settings: CompileSettings) -> list[Target]:
     if settings.regions in ("auto", "steps"):
         written = _own_methods(model)
         methods = [name for name in written if _can_compile(model, name)]
-        if any(internals.is_disabled(getattr(model, name)) for name in written):
+        if any(internals.is_disabled(getattr(model, name)) for name in (*written, "__call__")):
             methods = [name for name in methods if name != "forward"]  # or a disabled step would run it compiled
             if not methods:
                 return []

@@ -25,7 +25,7 @@ class CompileReport:
     Attributes:
         backend: The backend's name.
         compiled: The methods and submodules that ran through the compiler.
-        shared: The repeated blocks that were marked to share a subgraph inside those.
+        shared: The repeated blocks that were compiled as subgraphs inside those, one for all that are equal.
         graphs: How many graphs were compiled.
         compile_seconds: Time spent compiling, backward passes included.
         graph_breaks: Each place where a graph had to end.

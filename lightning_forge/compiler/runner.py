@@ -92,9 +92,9 @@ class Runner:
         """Take the most ambitious way that works. Those that need one graph raise before they have run anything."""
         graphs, nesting = self._graphs, self._nesting
         if nesting and nesting.names and graphs.nests_blocks and graphs.defers_metrics and not internals.is_in_ddp():
-            with contextlib.suppress(*internals.AnyCompileFailure), nesting.active():
+            with contextlib.suppress(*internals.AnyCompileFailure), nesting.active() as shared:
                 result = self._run_with("later", args, kwargs, f"nested {variant}")
-                self._session.recorder.note("shared", *nesting.names)
+                self._session.recorder.note("shared", *shared)
                 return result
             graphs.nests_blocks = False
         if self._deferral.metrics and graphs.defers_metrics:
@@ -107,6 +107,8 @@ class Runner:
         entry = self._graphs.entry((variant, self._module.training, torch.is_grad_enabled()))
         function: Any = self._method.plain()
         owner = self._module if getattr(function, "__self__", None) is self._module else None
+        if owner is not None:
+            function = self._graphs.isolated(function.__func__)
         with (
             self._inner_forwards_lifted(),
             self._deferral.active(metrics=metrics, mute=self._session.checking) as queue,
@@ -114,7 +116,7 @@ class Runner:
             internals.dynamo_settings(self._dynamic),
             internals.error_on_graph_break(True) if metrics == "later" else contextlib.nullcontext(),
         ):
-            return entry(function if owner is None else function.__func__, owner, args, kwargs, queue), queue
+            return entry(function, owner, args, kwargs, queue), queue
 
     @contextlib.contextmanager
     def _inner_forwards_lifted(self) -> Iterator[None]:

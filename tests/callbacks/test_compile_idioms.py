@@ -422,6 +422,7 @@ def test_a_value_that_changes_every_epoch_ends_at_the_limit_with_the_networks_co
         report, _ = fit_like_eager(Named(), max_epochs=4)
     assert report.recompile_limit_hit
     assert report.compiled == ("training_step", "forward")
+    assert report.fallbacks[0].file == __file__
 
 
 def test_too_many_static_shapes_warn_once():

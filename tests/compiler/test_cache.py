@@ -228,13 +228,14 @@ def failing(number):
 
 def test_a_full_disk_warns_once_and_training_goes_on(machine, monkeypatch):
     save(machine, FIRST)
+    before = STORED.read_bytes()
     machine(FIRST | SECOND)
-    with monkeypatch.context() as patch, pytest.warns(ForgeWarning, match="could not be saved.*No space") as caught:
-        patch.setattr(os, "fsync", failing(errno.ENOSPC))
+    monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
+    with pytest.warns(ForgeWarning, match="could not be saved.*No space") as caught:
         fit_like_eager(Classifier(), {"cache_dir": "cache"}, val=data())
     assert sum(each.category is ForgeWarning for each in caught) == 1
     assert os.listdir("cache") == [cache.FILE_NAME]
-    assert load(machine) == FIRST
+    assert STORED.read_bytes() == before
 
 
 def test_a_read_only_folder_is_read_if_it_holds_a_cache_and_refused_if_not(machine, monkeypatch):

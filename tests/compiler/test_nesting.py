@@ -79,21 +79,29 @@ def test_blocks_that_differ_each_do_their_own_work():
     assert (report.graphs, len(report.shared)) == (1, 6)
 
 
-def test_checkpointed_blocks_and_a_new_batch_size():
-    class Plain(Layer):
-        def forward(self, x, skip):
-            return self.linear(x).tanh() + skip
-
-    class Checkpointed(Tower):
-        def call(self, layer, x, skip):
-            return checkpoint(layer, x, skip, use_reentrant=False)
-
-    model = Checkpointed()
-    model.layers = nn.ModuleList(Plain() for _ in range(4))
-    expected = model(X[:2])
-    report, _ = run_like_eager(model, X, backend="aot_eager")
+def test_a_new_batch_size():
+    expected = (model := Tower())(X[:2])
+    compile_model(model, backend="aot_eager")(X)
     torch.testing.assert_close(model(X[:2]), expected)
-    assert (len(report.shared), compile_report(model).graphs) == (4, 2)
+    assert (len(compile_report(model).shared), compile_report(model).graphs) == (4, 2)
+
+
+def test_checkpointed_blocks_stay_flat_and_recompute_the_same_dropout():
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                x = checkpoint(layer, x, use_reentrant=False)
+            return x
+
+    model = Checkpointed(*(nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Tanh()) for _ in range(4)))
+    report, _ = run_like_eager(model, X, backend="aot_eager")
+    assert (report.graphs, report.shared) == (1, ())
+
+
+def test_so_do_blocks_that_a_memory_budget_may_recompute():
+    with torch._functorch.config.patch(activation_memory_budget=0.5):
+        (model := compile_model(Tower(), backend="aot_eager")).requires_grad_(False)(X)
+    assert (compile_report(model).graphs, compile_report(model).shared) == (1, ())
 
 
 def test_a_step_with_logging_and_metrics_keeps_its_graph_from_fit_to_fit():
@@ -155,17 +163,25 @@ def test_a_hugging_face_decoder_shares_its_layers(graphs):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_inductor_draws_a_new_dropout_mask_for_each_block_and_call(device):
-    class Masks(nn.Module):
+def test_inductor_draws_a_mask_for_each_call_of_a_block_and_uses_it_backward_too(device):
+    class Dropping(nn.Module):
         def __init__(self):
             super().__init__()
-            self.layers = nn.ModuleList(nn.Sequential(nn.Linear(4, 64), nn.Dropout()) for _ in range(4))
+            self.linear = nn.Linear(4, 64, bias=False)
 
         def forward(self, x):
-            return torch.stack([layer(x) for layer in self.layers])
+            return checkpoint(lambda x: nn.functional.dropout(self.linear(x)), x, use_reentrant=False)
 
-    model = compile_model(Masks().to(device))
-    with torch.no_grad():
-        masks = torch.cat([model(X.to(device)) for _ in range(2)]).flatten(1) != 0
+    class Twice(nn.ModuleList):
+        def forward(self, x):
+            return [layer(x) for layer in self for _ in range(2)]
+
+    model = compile_model(Twice(Dropping() for _ in range(4)).to(device))
+    outputs = torch.stack([torch.stack(model(X.to(device))) for _ in range(2)])
     assert len(compile_report(model).shared) == 4
-    assert len(masks.unique(dim=0)) == 8
+    assert len((outputs != 0).reshape(16, -1).unique(dim=0)) == 16
+    outputs.sum().backward()
+    # The output is linear in the weights, so this holds if, and only if, both passes used the same masks.
+    torch.testing.assert_close(
+        sum((each * each.grad).sum() for each in model.parameters()), outputs.sum(), rtol=0, atol=1e-3
+    )
