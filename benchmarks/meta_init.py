@@ -29,8 +29,8 @@ REPEATS = 3
 METHOD = f"""\
 A 401M-parameter fp32 Llama on {THREADS} threads, each way in a process of its own, the best of {REPEATS} runs. Times
 include recording and reading every weight once, and leave out imports. The checkpoint is in the page cache. The
-recipe is the meta device, `to_empty` and `init_weights`. Memory is the peak that a run adds; its limit is 1.05 times the
-final weights plus the largest fp32 tensor. Scaling uses a narrow Llama, so that the cost per tensor shows.
+recipe is the meta device, `to_empty` and `init_weights`. Memory is the peak that a run adds; its limit is 1.05 times
+the final weights plus the largest fp32 tensor. Scaling uses a narrow Llama, so that the cost per tensor shows.
 """
 
 Build = Callable[[], torch.nn.Module]

@@ -6,7 +6,7 @@ Call these functions with `__torch_function__` turned off, so that tensors answe
 import gc
 import weakref
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -26,7 +26,7 @@ _NEW = "_lightning_forge_new"
 class Cell:
     """The state of one deferred storage: its latest version, and the tensors on it."""
 
-    live: "weakref.WeakSet[Cell]" = weakref.WeakSet()
+    live: ClassVar[weakref.WeakSet["Cell"]] = weakref.WeakSet()
     materializations = 0
 
     def __init__(self, storage: UntypedStorage, version: Version) -> None:

@@ -3,6 +3,7 @@
 Left alone, they would say that they are on `meta`, and code that checks would skip its work or put new tensors there.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,8 @@ from lightning_forge.meta.replay import observe, state_at
 
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
+
+_FEW = 8
 
 
 class Disguise(TorchFunctionMode):
@@ -57,6 +60,8 @@ class Disguise(TorchFunctionMode):
         if name == "grad_fn.get" and not found:  # asked of each parameter as a module registers it
             with internals.no_torch_function():
                 cells.mark_new(args[0])
+        if name in functions.SHAPE_QUERIES:
+            return function(*args, **kwargs)
         if functions.chooses_a_kernel(name, kwargs):
             return self._unrecorded(function, args, kwargs, found)
         outer = recorder.meta_means
@@ -66,7 +71,9 @@ class Disguise(TorchFunctionMode):
             result = self._call(name, function, args, kwargs, found) if found else function(*args, **kwargs)
         finally:
             recorder.meta_means = outer
-        self.see(result)
+        # FSDP2 cuts each parameter into a view per rank and drops all but one. Any that stays is found later.
+        if name != "chunk" or len(result) <= _FEW:
+            self.see(result)
         return result
 
     def see(self, value: Any) -> list[Cell]:
@@ -99,7 +106,8 @@ class Disguise(TorchFunctionMode):
             if "meta" not in str(error).lower() or draws != self._recorder.draws:
                 raise
         else:
-            if not self._recorder.meta_means or not _has_plain_meta(result) or _has_plain_meta((args, kwargs)):
+            may_lose_data = self._recorder.meta_means and inspect.isfunction(function)
+            if not (may_lose_data and _has_plain_meta(result)) or _has_plain_meta((args, kwargs)):
                 return result
         # Code inside torch has seen the meta device. It refused a mix with real tensors, or put data there.
         if draws != self._recorder.draws:

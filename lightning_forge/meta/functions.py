@@ -18,6 +18,7 @@ NEED_MEMORY = frozenset(
         *(f"sparse_{layout}_tensor" for layout in ("coo", "csr", "csc", "bsr", "bsc", "compressed")),
     }
 )
+SHAPE_QUERIES = frozenset({"size", "dim", "numel", "stride", "shape.get", "ndim.get", "dtype.get", "requires_grad.get"})
 NEED_VALUES = frozenset({"tolist", "__repr__", "__format__"})
 # These go by a tensor's device and dtype alone.
 NEED_DEVICE = frozenset({"device.get", "is_cpu.get", "is_cuda.get", "get_device", "new", "new_tensor", "is_pinned"})

@@ -22,6 +22,7 @@ Index = tuple[slice, ...]
 
 _serials = itertools.count()
 _MAX_COST = 1 << 20
+_PLAIN = frozenset({int, float, bool, type(None), torch.dtype, torch.device, torch.layout, torch.Size})
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -215,7 +216,11 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     if type(value) is dict:
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [tensor for item in value if not isinstance(item, int | float) for tensor in tensors_in(item)]
-    return []
+        value = value.values()
+    elif not isinstance(value, (list, tuple)):
+        return []
+    found: list[Tensor] = []
+    for item in value:
+        if type(item) not in _PLAIN:
+            found += tensors_in(item)
+    return found

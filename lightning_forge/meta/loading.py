@@ -8,7 +8,7 @@ filled, and then only the part that it needs.
 import contextlib
 import dataclasses
 import functools
-import os
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,8 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_forge.common.weights import WeightSource, match_keys
 from lightning_forge.errors import MaterializeError
-from lightning_forge.meta import cells, internals
-from lightning_forge.meta.cells import Cell
+from lightning_forge.meta import cells, discovery, internals
 from lightning_forge.meta.context import meta_init, not_recording
 from lightning_forge.meta.graph import Geometry, Index, Output, Stored, Version
 from lightning_forge.meta.report import listing
@@ -101,7 +100,7 @@ class Loader:
 
     def _rehearse(self) -> _Fit:
         """See what the model's hooks make of a checkpoint that does not fit as it is, without copying anything."""
-        with _undone():
+        with _undone(self._module):
             return self._load_state_dict(_Copies(to_deferred=False, to_real=False), extra_state=False)
 
     def load(self) -> None:
@@ -117,10 +116,12 @@ class Loader:
             missing: list[str] = []
             unexpected: list[str] = []
             problems = []
-            # The keys are collected by a hook, because `load_state_dict` returns none if a shape is wrong.
-            hook = self._module.register_load_state_dict_post_hook(
-                lambda _, keys: (missing.extend(keys.missing_keys), unexpected.extend(keys.unexpected_keys)) and None
-            )
+
+            def collect(_: nn.Module, keys: Any) -> None:  # `load_state_dict` returns no keys if a shape is wrong
+                missing.extend(keys.missing_keys)
+                unexpected.extend(keys.unexpected_keys)
+
+            hook = self._module.register_load_state_dict_post_hook(collect)
             try:
                 self._module.load_state_dict(state, strict=False)
             except RuntimeError as error:
@@ -176,9 +177,11 @@ class _Copies(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _undone() -> Iterator[None]:
-    """Forget what the block writes to deferred tensors."""
-    versions = {cell: cell.version for cell in list(Cell.live)}
+def _undone(module: nn.Module) -> Iterator[None]:
+    """Forget what the block writes to a module's deferred tensors."""
+    with internals.no_torch_function():
+        held = discovery.held_tensors(module).values()
+        versions = {cell: cell.version for item in held for cell in cells.cells_in(item.tensor)}
     try:
         yield
     finally:
@@ -190,7 +193,8 @@ def _model_keys(file_keys: list[str], model_keys: list[str]) -> dict[str, str]:
     """The file's key for each key that the model is offered. One that matches nothing is renamed like the others."""
     matched = match_keys(file_keys, model_keys)
     ours, theirs = next(iter(matched.items()), ("", ""))
-    shared = len(os.path.commonprefix([ours.split(".")[::-1], theirs.split(".")[::-1]]))
+    endings = zip(ours.split(".")[::-1], theirs.split(".")[::-1], strict=False)
+    shared = len(list(itertools.takewhile(lambda parts: parts[0] == parts[1], endings)))
     new, old = ("".join(f"{part}." for part in key.split(".")[:-shared]) for key in (ours, theirs))
     used = set(matched.values())
     for key in file_keys:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from lightning_forge.common.memory import allocate
 from lightning_forge.errors import MaterializeError
 from lightning_forge.meta import internals, slicing, streams
 from lightning_forge.meta.draws import Draws
@@ -26,7 +27,6 @@ from lightning_forge.meta.graph import (
     map_arguments,
     tensors_in,
 )
-from lightning_forge.meta.memory import allocate
 
 _CACHE_BYTES = 16 << 20
 
@@ -135,9 +135,9 @@ def _laid_out(value: Tensor, output: Output, taken: set[int] | frozenset[int] = 
     """The storage of `value` if it has the recorded layout and belongs to nothing else, or a copy that does."""
     storage, geometry = value.untyped_storage(), output.geometry
     fits = (value.dtype, value.storage_offset(), value.stride()) == (geometry.dtype, geometry.offset, geometry.stride)
-    if fits and (storage.nbytes(), storage.device) == (output.nbytes, output.device):
-        if storage.resizable() and internals.storage_id(storage) not in taken:
-            return storage
+    is_free = storage.resizable() and internals.storage_id(storage) not in taken
+    if fits and is_free and (storage.nbytes(), storage.device) == (output.nbytes, output.device):
+        return storage
     storage = allocate(output.nbytes, output.device)
     if value.numel() and geometry.numel:
         geometry.over(storage).copy_(value.reshape(geometry.shape))

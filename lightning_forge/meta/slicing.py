@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, UntypedStorage
 
+from lightning_forge.common.memory import allocate
 from lightning_forge.meta import internals
 from lightning_forge.meta.draws import Draws
 from lightning_forge.meta.graph import (
@@ -27,7 +28,6 @@ from lightning_forge.meta.graph import (
     everything,
     map_arguments,
 )
-from lightning_forge.meta.memory import allocate
 
 _aten = torch.ops.aten
 _COPIES = {_aten.copy_.default: 1, _aten.clone.default: 0, _aten._to_copy.default: 0}  # where the source is

@@ -474,7 +474,7 @@ def writes_to_overlapping_and_listed_tensors():
     torch._foreach_mul_(values, 2.0)
     values[0][1:].copy_(values[1][:-1])
     values[1][:2].add_(values[1][3:])
-    return Holder(values=values, sorted=list(values[0].sort()), halves=list(values[1].chunk(2)))
+    return Holder(values=values, sorted=list(values[0].sort()), parts=list(torch.rand(20).chunk(10)))
 
 
 @idiom

@@ -42,8 +42,14 @@ def eager(build, value=0):
 def draws_made(monkeypatch):
     """A list that gets the size of each draw that is replayed from now on."""
     sizes, draw_part, run = [], Draws.draw_part, Draws.run
+
+    def noting_run(self, call, *args):
+        if not self.can_draw_part(call):
+            sizes.append(call.outputs[0].geometry.numel)
+        return run(self, call, *args)
+
     monkeypatch.setattr(Draws, "draw_part", lambda *args: sizes.append(args[-1].numel()) or draw_part(*args))
-    monkeypatch.setattr(Draws, "run", lambda *args: sizes.append(args[1].outputs[0].geometry.numel) or run(*args))
+    monkeypatch.setattr(Draws, "run", noting_run)
     return sizes
 
 
@@ -66,7 +72,7 @@ def tensors_of(value, name="", seen=None):
     elif isinstance(value, nn.Module | Tensor | types.SimpleNamespace):
         parts = vars(value).items()
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+        parts = (getattr(value, "__dict__", None) or {key: getattr(value, key) for key in value.__slots__}).items()
     else:
         parts = []
     for key, part in parts:

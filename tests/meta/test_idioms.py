@@ -3,7 +3,7 @@ import torch
 
 from lightning_forge.meta import materialize
 from tests.meta.idioms import IDIOMS, STAY_DEFERRED
-from tests.meta.oracle import assert_as_eager, assert_same, deferred, eager, layout_of, tensors_of
+from tests.meta.oracle import assert_as_eager, assert_same, deferred, draws_made, eager, layout_of, tensors_of
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:`torch.nn.utils.weight_norm` is deprecated", "ignore:__array_wrap__ must accept context"
@@ -20,8 +20,21 @@ def test_no_parameter_has_data_after_recording(name):
     assert [key for key, value in deferred(IDIOMS[name]).named_parameters() if not value.is_meta] == []
 
 
+@pytest.mark.parametrize("name", ["stock_layers", "every_initializer", "truncated_normals", "deep_copies", "converted"])
+def test_recording_draws_nothing(name, monkeypatch):
+    sizes = draws_made(monkeypatch)
+    deferred(IDIOMS[name])
+    assert sizes == []
+
+
+def test_values_that_are_overwritten_are_never_drawn(monkeypatch):
+    sizes = draws_made(monkeypatch)
+    assert_as_eager(IDIOMS["tied_weights"])
+    assert sorted(sizes) == [90, 5400]
+
+
 @pytest.mark.parametrize("name", IDIOMS)
-def test_fast_is_reproducible_and_keeps_the_layout_and_the_constants(name):
+def test_fast_is_reproducible_and_finite_with_eagers_layout(name):
     build = IDIOMS[name]
     torch.use_deterministic_algorithms(True, warn_only=True)
     model = materialize(deferred(build), init="fast")

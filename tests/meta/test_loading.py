@@ -64,6 +64,7 @@ def test_every_format_loads_and_nothing_is_drawn(name, monkeypatch):
     assert max(sizes, default=0) < 16  # such short draws are repeated to find the generator's state
     state = torch.get_rng_state()
     assert_same(model, trained)
+    assert all(weight.untyped_storage().resizable() for weight in model.parameters())
     eager(loadable)
     assert torch.equal(torch.get_rng_state(), state)
 

@@ -4,6 +4,7 @@ The file is not memory-mapped. A mapping counts towards the process's memory, do
 kills the process when the file is truncated.
 """
 
+import ctypes
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from typing import IO
 import torch
 
 from lightning_forge.common.files import is_local, resolve
+from lightning_forge.common.memory import allocate
 from lightning_forge.common.weights.source import Entry, Index
 
 _BLOCK_BYTES = 4 << 20
@@ -45,7 +47,8 @@ class RawFile:
 
         def read(index: Index) -> torch.Tensor:
             view = layout[index] if index else layout
-            result = torch.empty(view.shape, dtype=view.dtype, device="cpu")
+            result = torch.empty(0, dtype=view.dtype, device="cpu")
+            result.set_(allocate(view.nbytes, result.device), 0, view.shape)
             if view.numel():
                 self._copy(result, view, offset)
             return result
@@ -68,7 +71,8 @@ class RawFile:
             self._copy(target_half, view_half, offset)
 
     def _fill_tensor(self, tensor: torch.Tensor, offset: int) -> None:
-        buffer = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+        # `numpy()` would make the storage one that can never be resized.
+        buffer = memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
         if not self._positional or len(buffer) <= _BLOCK_BYTES:
             self._fill(buffer, offset)
             return

@@ -1,4 +1,4 @@
-"""Allocating the memory of materialized tensors."""
+"""Allocating the memory of large tensors that are about to be filled."""
 
 import ctypes
 import functools
@@ -12,7 +12,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def allocate(nbytes: int, device: torch.device) -> torch.UntypedStorage:
-    """An ordinary storage. Linux is asked for huge pages, since page faults cost as much as drawing the values."""
+    """An ordinary storage. Linux is asked for huge pages, since page faults cost as much as filling them."""
     storage = torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
     if sys.platform == "linux" and device.type == "cpu" and nbytes >= 2 * _HUGE_PAGE:
         start = -(-storage.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
