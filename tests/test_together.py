@@ -60,8 +60,8 @@ class Classifier(pl.LightningModule):
         return torch.utils.data.DataLoader(DATA, 11)
 
 
-def three(path="model.pt2", backend="eager", **export):
-    return [MetaInit(), Compile(backend=backend, fullgraph=True), Export(path, **export)]
+def three(path="model.pt2", backend="eager", fullgraph=True, **export):
+    return [MetaInit(), Compile(backend=backend, fullgraph=fullgraph), Export(path, **export)]
 
 
 def train(callbacks, module=Classifier, before=None, ckpt_path=None, **arguments):
@@ -86,7 +86,7 @@ def assert_onnx_is(model):
     torch.testing.assert_close(torch.tensor(session.run(None, {"x": x.numpy()})[0]), model.eval()(x), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)), ids=str)
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
 def test_every_order_is_bit_identical_to_no_callbacks(order):
     callbacks = three("model.onnx")
     model = train([callbacks[index] for index in order], num_sanity_val_steps=1)
@@ -139,10 +139,13 @@ NEIGHBOURS = {
 def test_lightnings_own_callbacks_work_as_without_ours(name, ours_first):
     def run(ours):
         arguments = NEIGHBOURS[name]()
+        if not ours and name in ("finetuning", "pruning"):  # alone, they need the layers before `configure_model`
+            arguments["before"] = lambda trainer, model: model.configure_model()
         others = arguments.pop("others")
         return train(ours + others if ours_first else others + ours, **arguments)
 
-    ours = three()
+    # SWA turns BatchNorm's momentum off, and torch then reads a number from a tensor.
+    ours = three(fullgraph=name != "swa", preflight=ours_first)
     model, expected = run(ours), run([])
     assert_same(model, expected)
     assert ours[1].report.graphs
@@ -156,6 +159,8 @@ from torch import nn
 
 sys.modules["lightning_forge"] = None
 class Plain(pl.LightningModule):
+    def __init__(self, dropout, lr, batch_size):
+        super().__init__()
     def configure_model(self):
         self.backbone = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 6))
         self.head = nn.Sequential(nn.Dropout(), nn.Linear(6, 3))

@@ -14,11 +14,11 @@ def running(size, accelerator, tmp_path_factory):
     cluster.stop()
 
 
-@pytest.fixture(scope="module", params=ACCELERATORS)
+@pytest.fixture(scope="session", params=ACCELERATORS)
 def two_ranks(request, tmp_path_factory):
     yield from running(2, request.param, tmp_path_factory)
 
 
-@pytest.fixture(scope="module", params=ACCELERATORS)
+@pytest.fixture(scope="session", params=ACCELERATORS)
 def four_ranks(request, tmp_path_factory):
     yield from running(4, request.param, tmp_path_factory)

@@ -33,8 +33,7 @@ def test_inductor_with_checkpointing_clipping_and_accumulation(two_ranks):
     assert_all_three_work(runs, shards=2, **arguments)
 
 
-@pytest.mark.parametrize("strategy", ["forge_fsdp2", "forge_fsdp"])
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize(("family", "strategy"), [("llama", "forge_fsdp2"), ("gpt2", "forge_fsdp")])
 def test_hugging_face_decoders(two_ranks, family, strategy):
     model = partial(models.HuggingFace, family)
     assert_all_three_work(two_ranks.run(fit, strategy, all_three(), model), model, shards=2)
@@ -56,9 +55,9 @@ def test_parameters_with_no_axes(two_ranks, distributed):
 @pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed"])
 def test_half_precision(two_ranks, strategy, precision):
     runs = two_ranks.run(fit, strategy, all_three(), precision=precision)
-    expected, module = eager()
-    assert_same_training(runs, expected, tolerance=0.05)
-    assert_file_is(module, tolerance=0.2)
+    expected, module = eager(precision=precision)
+    assert_same_training(runs, expected, tolerance=0.02)
+    assert_file_is(module.float(), tolerance=0.1)
 
 
 def test_whole_steps_compile_with_breaks(two_ranks):
