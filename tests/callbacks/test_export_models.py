@@ -140,9 +140,16 @@ class Translator(Wrapper):
         return functional.cross_entropy(logits.transpose(1, 2), batch["labels"][:, 1:])
 
 
-@pytest.mark.parametrize(("cls", "lengths"), [(Tagger, {"words": 11}), (Translator, {"source": 11, "target": 3})])
-def test_torch_sequence_models_take_other_lengths(cls, lengths):
+@pytest.mark.parametrize(
+    ("cls", "lengths", "preflight"),
+    [
+        (Tagger, {"words": 11}, True),
+        (Translator, {"source": 11, "target": 3}, False),
+        pytest.param(Translator, {"source": 11, "target": 3}, True, marks=pytest.mark.slow),
+    ],
+)
+def test_torch_sequence_models_take_other_lengths(cls, lengths, preflight):
     model = cls()
-    make_trainer(Export("model.onnx")).fit(model, token_loader())
+    make_trainer(Export("model.onnx", preflight=preflight)).fit(model, token_loader())
     feed = {name: torch.randint(1, 20, (3, length)) for name, length in lengths.items()}
     torch.testing.assert_close(run_onnx("model.onnx", **feed)[0], model.eval()(**feed))

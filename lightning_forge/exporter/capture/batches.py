@@ -14,6 +14,8 @@ _ALWAYS_KEPT = 3
 _MOST_KEPT = 8
 _ITEMS_SEEN = 16  # of a list, which may have one item for each example
 _DEPTH_SEEN = 4
+_SCALARS = (str, int, float, type(None))
+_SEQUENCES = (list, tuple)
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,6 +66,11 @@ def _collect_shapes(node: Any, shapes: list[Size], depth: int) -> None:
     if isinstance(node, Tensor):
         if not node.is_nested:
             shapes.append(node.shape)
-    elif depth and not isinstance(node, str | int | float | None):
-        for child in node[:_ITEMS_SEEN] if isinstance(node, list | tuple) else trees.children(node).values():
+    elif depth and not isinstance(node, _SCALARS):
+        children: Any
+        if isinstance(node, _SEQUENCES):
+            children = node[:_ITEMS_SEEN]
+        else:
+            children = (node if type(node) is dict else trees.children(node)).values()
+        for child in children:
             _collect_shapes(child, shapes, depth - 1)

@@ -120,4 +120,5 @@ def patched_classes():
 if __name__ == "__main__":
     torch.manual_seed(0)
     suit_the_interpreter()
-    globals()[sys.argv[1]]()
+    for check in sys.argv[1:]:
+        globals()[check]()

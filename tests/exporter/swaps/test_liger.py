@@ -1,5 +1,6 @@
 """Liger's patches with stand-ins, and under the `liger` marker its real kernels in Triton's interpreter."""
 
+import os
 import sys
 import types
 
@@ -53,7 +54,8 @@ def test_the_rotary_function_in_the_models_file_is_replaced_and_put_back(monkeyp
 
 
 @pytest.mark.liger
-@pytest.mark.parametrize("check", ["layers", "experts", "rotary", "patched_instance", "patched_classes"])
-def test_real_liger(check):
+@pytest.mark.parametrize("checks", ["layers experts rotary patched_instance", "patched_classes"])
+def test_real_liger(checks):
     """In a process of its own, because Liger's patches cannot be undone and Triton picks its mode on import."""
-    run_python("-m", "tests.exporter.swaps.real_liger", check, TRITON_INTERPRET="1")
+    variables = {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    run_python("-m", "tests.exporter.swaps.real_liger", *checks.split(), **variables)
