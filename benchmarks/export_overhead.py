@@ -76,8 +76,8 @@ def main():
     added = statistics.median(a - b for a, b in zip(ours, plain, strict=True))
     method = (
         f"One fit of {STEPS} steps on one thread, with batches of two lengths, in which the callback is in the Trainer "
-        "for every other step. The figure adds the median difference in CPU time between neighbouring steps to the median step. "
-        "The preflight, the copies of the first few batches and the export itself are not counted."
+        "for every other step. The figure adds the median difference in CPU time between neighbouring steps to the "
+        "median step. The preflight, the copies of the first few batches and the export itself are not counted."
     )
     row = Row("Training step with Export", "ms", 1000 * (step + added), 1000 * step, "no callback", 1.01)
     save("export_overhead", "Export: cost per training step", method, [row])

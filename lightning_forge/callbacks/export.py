@@ -170,7 +170,7 @@ class Export(ForgeCallback):
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._run is None:
             return
-        if trainer.fast_dev_run:
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._print(trainer, "Export: nothing is written in a `fast_dev_run`.")
             return
         try:

@@ -48,7 +48,7 @@ class ExportRun:
 
     def check_best(self) -> None:
         """Raise unless the run will produce a best checkpoint, if one is to be exported."""
-        if self.best and not self.trainer.fast_dev_run:
+        if self.best and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._best_keeper()
 
     def check_files(self) -> None:

@@ -62,7 +62,7 @@ class SavedRun:
         parameters = inspect.signature(cls).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         if (name := self._saved.get(_NAMES[section])) in parameters and name != "kwargs":
-            saved = {name: saved}  # one argument holds them all
+            saved = {str(name): saved}  # one argument holds them all
         kept = {key: value for key, value in saved.items() if key in parameters or (takes_any and key[0] != "_")}
         if unknown := [key for key in written if key not in parameters and not takes_any]:
             raise ForgeError(f"{cls.__name__} has no argument `{unknown[0]}`.{suggest(unknown[0], parameters)}")

@@ -30,7 +30,7 @@ class _Journal(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.saved: list[tuple[Tensor, Tensor]] = []
         self._new: set[int] = set()
 

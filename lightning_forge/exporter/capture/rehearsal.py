@@ -23,9 +23,9 @@ class Rehearsal:
     """Makes calls to `module` that are forgotten afterwards. Use it inside `state.borrowed`."""
 
     def __init__(self, module: nn.Module, swaps: Swaps | None, run_device: torch.device | None) -> None:
-        weights = [each for each in module.parameters() if each.is_floating_point()] or [torch.empty(0)]
+        weight = next((each for each in module.parameters() if each.is_floating_point()), torch.empty(0))
         self.module, self._swaps = module, swaps
-        self._dtype, self._device = weights[0].dtype, weights[0].device
+        self._dtype, self._device = weight.dtype, weight.device
         self._kernels_run = self._device.type != "meta" and (run_device or self._device).type == self._device.type
 
     @contextlib.contextmanager

@@ -75,7 +75,7 @@ class Experts(PortableLayer):
         experts = torch.arange(self.down_proj.shape[0], device=tokens.device)[:, None, None]
         shares = ((top_k_index.flatten(0, -2) == experts) * top_k_weights.flatten(0, -2)).sum(-1, keepdim=True)
         gate, up = (tokens.unsqueeze(0) @ self.gate_up_proj.mT).chunk(2, dim=-1)
-        outputs = (functional.silu(gate) * up * shares.to(tokens.dtype)) @ self.down_proj.mT
+        outputs: Tensor = (functional.silu(gate) * up * shares.to(tokens.dtype)) @ self.down_proj.mT
         return outputs.sum(0).reshape(hidden_states.shape)
 
 

@@ -101,7 +101,7 @@ class LayerNormMLP(_Projection):
             return _GATES[self.activation](gate) * value
         given = {"limit": 7.0, "alpha": 1.702, "glu_linear_offset": 1.0} | (self.activation_params or {})
         gate, value = gate.clamp(max=given["limit"]), value.clamp(-given["limit"], given["limit"])
-        return gate * torch.sigmoid(given["alpha"] * gate) * (value + given["glu_linear_offset"])  # type: ignore[no-any-return]
+        return gate * torch.sigmoid(given["alpha"] * gate) * (value + given["glu_linear_offset"])
 
 
 SWAPS = {
