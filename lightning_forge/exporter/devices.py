@@ -1,10 +1,12 @@
 """Choosing the device to verify on, and what happens when it cannot be used."""
 
 import contextlib
+import ctypes
 import dataclasses
 import gc
 import itertools
 import re
+import sys
 from collections.abc import Iterator
 from typing import Self
 
@@ -68,8 +70,12 @@ def is_unusable(error: BaseException) -> bool:
 
 
 def release(device: torch.device) -> None:
-    """Free what a trace left in reference cycles, and hand PyTorch's unused GPU memory to whoever needs it next."""
+    """Free what a trace or a forward pass left behind, and hand it back to the system for whoever needs it next."""
     gc.collect()
+    if sys.platform == "linux" and (
+        trim := getattr(ctypes.CDLL(None), "malloc_trim", None)
+    ):  # glibc keeps freed blocks
+        trim(0)
     if device.type == "cuda" and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import sys
 import traceback
@@ -138,6 +139,21 @@ def as_python(expression: Any) -> tuple[str, dict[str, Any]]:
     from torch.utils._sympy.printers import PythonPrinter
 
     return PythonPrinter().doprint(expression), dict(SYMPY_INTERP)
+
+
+@contextlib.contextmanager
+def one_onnx_registry() -> Iterator[None]:
+    """Reuse the table of ONNX translations. Building it parses 500 functions, which is most of a small export."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    build = ONNXRegistry.from_torchlib
+    with mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(functools.partial(_built_once, build))):
+        yield
+
+
+@functools.cache
+def _built_once(build: Callable[..., Any], **options: Any) -> Any:
+    return build(**options)
 
 
 def forget_conditions(program: ExportedProgram) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import axes as free_axes
-from lightning_forge.exporter import compare, invent, repeatability, state
+from lightning_forge.exporter import compare, invent, precision, repeatability, state
 from lightning_forge.exporter.axes import Axes, Group
 from lightning_forge.exporter.eager import Eager
 from lightning_forge.exporter.examples import ExampleError, Examples
@@ -57,6 +57,8 @@ class Plan:
         self.eager, self.interface = eager, examples.interface
         self.notes: list[str] = []
         self.warnings: list[str] = []
+        if eager.accuracy in precision.HALF:
+            self.notes.append(f"The model did not run in float32, so the reference is in {eager.accuracy}.")
         self._generator = torch.Generator().manual_seed(0)
         tables = [each.num_embeddings for each in eager.module.modules() if isinstance(each, nn.Embedding)]
         self._vocabulary = tables[0] if tables else None
@@ -213,14 +215,12 @@ class Plan:
             self._few_rows = {}
             added = self.add("other values", {}, Need.RESULT_WITHIN_LIMITS)
         self.repeated = self.probes[-1] if added else self.probes[0]
-        if (negated := invent.negated(self.repeated.tensors)) is not None:
-            self._add_first("negated values", [negated], Need.RESULT_WITHIN_LIMITS)
         for name, size in sizes.items():
-            if name == batch and self._is_heavy and self.axes.groups[name] in self._other_batch:
-                self.probes.append(self._other_batch[self.axes.groups[name]])
-                ladders = []  # the example or that probe has more rows than the trace
-            elif name == batch and self._is_heavy:
-                ladders = [[size + 1, 2 * size] if size < 3 else []]
+            if name == batch and self._is_heavy:  # it is traced on its fewest rows, so any second size is larger
+                self.probes += filter(None, [self._other_batch.get(self.axes.groups[name])])
+                seen = {self.axes.sizes(probe.tensors)[name] for probe in self.probes} - {1}
+                most = max(seen, default=2)
+                ladders = [[most + 1, 2 * most]] if len(seen) < 2 else []
             elif name == batch:
                 ladders = [[size + 3, 2 * size] if size < 16 else [size + 1, size + 2, size + 8]]
             else:  # odd sizes first, then those that patches and strides divide
@@ -233,7 +233,11 @@ class Plan:
                 others = [other for other in dict.fromkeys(ladder) if 1 < other != size]
                 any(self.add(f"{name} {other}", {name: other}, Need.RESULT_WITHIN_LIMITS) for other in others)
             if size != 1:
-                self.add(f"{name} 1", {name: 1}, Need.RESULT if name == batch else Need.NOTHING)
+                added = self.add(f"{name} 1", {name: 1}, Need.RESULT if name == batch else Need.NOTHING)
+                if added and name == batch and self._is_heavy:
+                    self.repeated = self.probes[-1]
+        if (negated := invent.negated(self.repeated.tensors)) is not None:
+            self._add_first("negated values", [negated], Need.RESULT_WITHIN_LIMITS)
 
     def _require_other_sizes(self, *, explicit: bool) -> None:
         """Move together the axes that cannot move alone, and refuse a listed axis that the model fixes."""

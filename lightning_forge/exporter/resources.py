@@ -49,7 +49,7 @@ def check_room(module: nn.Module, paths: Sequence[str], settings: ExportSettings
     if memory > (available := available_memory()):
         raise ExportError(
             f"The export will need about {memory / 1e9:.1f} GB of memory on this machine, which has "
-            f"{available / 1e9:.1f} GB available. Export from a checkpoint on a larger one, with `lightning-forge export`."
+            f"{available / 1e9:.1f} GB available. Run `lightning-forge export` on a larger one instead."
         )
     needed: collections.Counter[int] = collections.Counter()
     for path in paths:

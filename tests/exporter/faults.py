@@ -1,4 +1,4 @@
-"""Faults that need a process of their own. `python -m tests.exporter.faults` forks one for each, and checks the files."""
+"""Faults that need a process of their own. Run as a module, this forks one for each, and checks the files."""
 
 import contextlib
 import errno

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from lightning_forge.exporter import internals
 from tests.exporter.models import module_of, rows
@@ -55,6 +56,12 @@ def test_guards_are_recorded_and_can_be_forgotten():
     assert not any(guard.is_branch for guard in inner)
     internals.forget_conditions(program)
     assert program.module()(rows(20)).shape == (20, 3)
+
+
+def test_the_onnx_registry_is_built_once_for_each_opset():
+    with internals.one_onnx_registry():
+        first, again, other = (ONNXRegistry().from_torchlib(opset_version=each) for each in (20, 20, 18))
+    assert first is again is not other
 
 
 def test_a_value_serves_as_a_size():

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_forge import ExportError, ExportReport, export_model, verify_export
-from lightning_forge.exporter import compare
-from tests.exporter.models import every_format, mlp, module_of, rows
+from lightning_forge.exporter import compare, probes
+from tests.exporter.models import every_format, export_observed, mlp, module_of, rows
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -91,6 +91,21 @@ def test_a_frozen_axis_is_caught(exported, path):
         torch.export.save(torch.export.export(model.eval(), (rows(),)), path)
     assert any("On batch 1, the file raised" in each for each in verify_export(model, path, rows()).failures)
     assert verify_export(model, path, rows(), dynamic=False).passed
+
+
+@pytest.mark.parametrize("size", [1, 2, 32])
+def test_a_heavy_model_is_checked_on_few_rows_and_still_on_more_than_it_was_traced_with(size, monkeypatch):
+    monkeypatch.setattr(probes, "_HEAVY_WEIGHTS", 0)
+    ran, traced = [], []
+
+    def forward(self, x):
+        (traced if torch.jit.is_tracing() else ran).append(int(x.shape[0]))
+        return self.net(x)
+
+    report = export_observed(module_of(forward), "m.pt", [(rows(size),), (rows(size),)])
+    assert {"batch 1" if size > 1 else "the example", "negated values", "a repeated call"} <= set(report.checks)
+    assert min(ran) < traced[0] < max(ran)
+    assert sum(ran) <= size + 16
 
 
 def test_a_wrong_swap_is_caught_and_named():

@@ -12,7 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import conditions, diagnosis
+from lightning_forge.exporter import conditions, diagnosis, internals
 from lightning_forge.exporter.formats import Choose, Job, Written, onnx_file
 from lightning_forge.exporter.formats.onnx_file import inspect
 from lightning_forge.exporter.formats.onnx_runtime import device_problem, load
@@ -70,7 +70,8 @@ def _translate(trace: Trace, *, optimize: bool) -> ir.Model:
         trace.limits()
     _zero_hidden_rows(trace.program)
     try:
-        translated = torch.onnx.export(trace.program, opset_version=opset, optimize=optimize, verbose=False)
+        with internals.one_onnx_registry():
+            translated = torch.onnx.export(trace.program, opset_version=opset, optimize=optimize, verbose=False)
     except Exception as error:
         advice = "Replace that layer with `swaps=`, or export to .pt2" + (", or leave `opset` out" if opset else "")
         raise ExportError(

@@ -1,6 +1,6 @@
 """Packed sequences for `torch.export`, which cannot trace them: their layout depends on the lengths' values.
 
-While tracing, a sequence stays padded and carries its lengths, and recurrent layers see to it that padding has no effect.
+While tracing, a sequence stays padded and carries its lengths, and recurrent layers give the padding no effect.
 """
 
 import contextlib

@@ -92,7 +92,7 @@ def _arguments(interface: Interface, tensors: list[Tensor]) -> tuple[Any, ...]:
 
 
 class _Branches:
-    """The model's branches on sizes. Each is traced as a check that raises, so running a trace shows which a call breaks."""
+    """The model's branches on sizes. Each is traced as a check that raises, so a run shows which a call breaks."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
