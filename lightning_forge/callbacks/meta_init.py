@@ -91,7 +91,7 @@ class MetaInit(ForgeCallback):
             name, build = "setup", self._build_after
         else:
             return self._build(trainer, pl_module, lambda: None)
-        waiting = filter(hooks.needs_layers, trainer.callbacks)  # type: ignore[attr-defined]
+        waiting = [other for other in trainer.callbacks if hooks.must_wait(other, name)]  # type: ignore[attr-defined]
         self._hooks = [hooks.Hook(callback, "setup", self._once_built) for callback in waiting]
         self._hooks.append(hooks.Hook(pl_module, name, functools.partial(build, trainer, pl_module)))
         self._is_building = True
@@ -102,8 +102,8 @@ class MetaInit(ForgeCallback):
         else:
             setup()
 
-    def _build_after(self, trainer: pl.Trainer, module: pl.LightningModule, setup: Callable[[], None]) -> None:
-        setup()
+    def _build_after(self, trainer: pl.Trainer, module: pl.LightningModule, configure: Callable[[], None]) -> None:
+        configure()
         self._build(trainer, module, lambda: None)
 
     def _build(self, trainer: pl.Trainer, module: pl.LightningModule, configure: Callable[[], None]) -> None:

@@ -20,6 +20,7 @@ _NEED_LAYERS = tuple(
     for namespace in _NAMESPACES
     for name in ("BaseFinetuning", "ModelPruning", "StochasticWeightAveraging")
 )
+_AVERAGING = tuple(namespace.callbacks.WeightAveraging for namespace in _NAMESPACES)
 _STOCK_READERS = tuple(namespace.plugins.TorchCheckpointIO for namespace in _NAMESPACES)
 
 
@@ -53,9 +54,10 @@ def overrides(module: nn.Module, name: str) -> bool:
     return bool(is_overridden(name, module, base))
 
 
-def needs_layers(callback: object) -> bool:
-    """Whether a callback looks at the layers in its `setup`, which Lightning calls before `configure_model`."""
-    return isinstance(callback, _NEED_LAYERS)
+def must_wait(callback: object, hook: str) -> bool:
+    """Whether a callback's `setup` needs the layers, which are there only after the module's `hook`."""
+    # `WeightAveraging` calls `configure_model` itself.
+    return isinstance(callback, _NEED_LAYERS) or (hook != "configure_model" and isinstance(callback, _AVERAGING))
 
 
 def move_to_front(callback: object, log: object) -> None:

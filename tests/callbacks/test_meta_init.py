@@ -274,6 +274,29 @@ def test_weight_averaging_in_either_order(cls, first):
     assert_equal([model], run(Plain if cls is Deferred else cls, EMAWeightAveraging(decay=0.5))[:1])
 
 
+class WithSetup(Deferred):
+    def setup(self, stage):
+        pass
+
+
+def test_weight_averaging_starts_from_the_loaded_weights(checkpoint):
+    class Never(EMAWeightAveraging):
+        def should_update(self, step_idx=None, epoch_idx=None):
+            return False
+
+    model, *_ = run(WithSetup, Never(), MetaInit(weights=checkpoint))
+    assert_equal([model.state_dict()], [saved(checkpoint)])
+
+
+def test_a_copy_that_a_callback_makes_early_is_filled_too():
+    class Snapshot(pl.Callback):
+        def setup(self, trainer, module, stage):
+            self.net = copy.deepcopy(module.net)
+
+    model, *_ = run(WithSetup, snapshot := Snapshot(), MetaInit(), stage="test")
+    assert_equal([snapshot.net], [model.net])
+
+
 class FreezeEmbedding(BaseFinetuning):
     def freeze_before_training(self, module):
         self.freeze(module.net.embed)

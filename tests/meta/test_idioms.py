@@ -6,7 +6,9 @@ from tests.meta.idioms import IDIOMS, STAY_DEFERRED
 from tests.meta.oracle import assert_as_eager, assert_same, deferred, draws_made, eager, layout_of, tensors_of
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:`torch.nn.utils.weight_norm` is deprecated", "ignore:__array_wrap__ must accept context"
+    "ignore:`torch.nn.utils.weight_norm` is deprecated",
+    "ignore:__array_wrap__ must accept context",
+    "ignore:Sparse invariant checks are implicitly disabled",
 )
 
 
