@@ -57,12 +57,20 @@ class Recorder(internals.DispatchMode):
         if self.paused or internals.is_tracing_with_fakes():
             return op(*args, **kwargs)
         if any(cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ for cls in types):
+            self._fill_real_wrappers(tensors_in((args, kwargs)))
             return NotImplemented  # a wrapper such as DTensor comes back with its inner tensors
         with internals.no_torch_function():
             if torch.is_inference_mode_enabled() and internals.is_composite(op):
                 with self:
                     return internals.run_composite(op, args, kwargs)
             return self._handle(op, args, kwargs)
+
+    def _fill_real_wrappers(self, tensors: list[Tensor]) -> None:
+        """A wrapper that took the disguised device for its own, as quantized tensors do, needs real contents."""
+        with internals.no_torch_function():
+            inside = [part for tensor in tensors if not tensor.is_meta for part in tensors_in(vars(tensor))]
+            if found := [cell for part in inside for cell in cells.cells_in(part)]:
+                cells.realize(found, self.cache)
 
     def _handle(self, op: internals.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op is aten.lift_fresh.default:

@@ -16,6 +16,7 @@ import torchmetrics
 from torch import nn
 from torch.nn import init
 from torch.nn.utils import parametrizations, prune
+from torch.testing._internal.two_tensor import TwoTensor
 
 from tests.meta.oracle import Holder
 
@@ -371,6 +372,12 @@ def subclasses_and_attributes():
     model.c = torch.rand(4).as_subclass(Marked) * 2
     model.d = nn.Buffer(torch.rand(2))
     return model
+
+
+@idiom
+def wrapper_subclass():
+    weight = nn.Parameter(TwoTensor(torch.randn(3, 3), torch.rand(3, 3)))
+    return Holder(weight=weight, untouched=TwoTensor(torch.rand(2), torch.rand(2)), after=nn.Linear(3, 3))
 
 
 @stays_deferred

@@ -56,7 +56,7 @@ def draws_made(monkeypatch):
 def tensors_of(value, name="", seen=None):
     """Yield the path and the tensor for every way to reach a tensor."""
     seen = {} if seen is None else seen
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and not hasattr(value, "__tensor_flatten__"):  # a wrapper has no data of its own
         yield name, value
     if id(value) in seen:
         return
