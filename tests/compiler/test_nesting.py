@@ -1,12 +1,13 @@
 """Repeated blocks as shared subgraphs of one graph, with blocks that are less alike than they look."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import transformers
 from torch import nn
-from torch._dynamo.backends import debugging, registry
+from torch._dynamo.backends import registry
 from torch.utils.checkpoint import checkpoint
 
 from lightning_forge import Compile, compile_model, compile_report
@@ -45,13 +46,13 @@ class Tower(nn.Module):
 @pytest.fixture
 def graphs(monkeypatch):
     """The graphs that reach `aot_eager`."""
-    seen = []
+    seen, original = [], registry.lookup_backend("aot_eager")
 
+    @functools.wraps(original)
     def backend(graph, inputs):
         seen.append(graph)
-        return debugging.aot_eager(graph, inputs)
+        return original(graph, inputs)
 
-    backend._tags = registry.lookup_backend("aot_eager")._tags
     monkeypatch.setitem(registry._COMPILER_FNS, "aot_eager", backend)
     return seen
 
