@@ -72,9 +72,7 @@ def is_unusable(error: BaseException) -> bool:
 def release(device: torch.device) -> None:
     """Free what a trace or a forward pass left behind, and hand it back to the system for whoever needs it next."""
     gc.collect()
-    if sys.platform == "linux" and (
-        trim := getattr(ctypes.CDLL(None), "malloc_trim", None)
-    ):  # glibc keeps freed blocks
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):  # glibc alone has it
         trim(0)
     if device.type == "cuda" and torch.cuda.is_initialized():
         torch.cuda.empty_cache()

@@ -124,7 +124,9 @@ def test_a_table_of_positions_bounds_the_length_and_a_harmless_branch_does_not(p
         return x.cumsum(1) if x.shape[1] > 1 else x
 
     model = module_of(forward, table=nn.Parameter(rows(16)))
-    assert export_observed(model, path, [(steps(2, 5),), (steps(2, 7),)]).limits == ("length <= 16",)
+    assert export_observed(model, path, [(steps(2, 5),), (steps(2, 7),)]).limits in {("length <= 16",), ()}
+    with pytest.raises(Exception, match="16"):  # torch 2.11 records no condition, and leaves this to the addition
+        run_file(path, steps(1, 17))
     assert_matches(path, model, steps(1, 16))
     assert_matches(path, model, steps(3, 1))
 

@@ -130,7 +130,10 @@ def test_an_opset_is_honoured_or_refused():
 
 
 def test_an_operator_that_onnx_lacks_is_named_with_its_line():
-    model = module_of(lambda self, x: torch.special.zeta(x.abs() + 2, 2.0))
+    def forward(self, x):
+        return torch.special.zeta(x.abs() + 2, 2.0)
+
+    model = module_of(forward)
     with pytest.raises(ExportError, match=r"translated to ONNX at .*test_formats.py:\d+.*zeta.*\.pt2"):
         export_model(model, "m.onnx", rows())
 
