@@ -67,7 +67,8 @@ def strip_methods(module: nn.Module) -> None:
 
 def lift(stand_ins: Iterable[object]) -> list[StandIn]:
     """Take those of `stand_ins` that are in place off their modules, and return them."""
-    placed = [each for each in stand_ins if isinstance(each, StandIn) and vars(each.module).get(each.name) is each]
+    candidates = [each for each in stand_ins if isinstance(each, StandIn)]
+    placed = [each for each in candidates if id(vars(each.module).get(each.name)) == id(each)]
     _apply([(vars(each.module), each.name, _ABSENT if each.covered is None else each.covered) for each in placed])
     return placed
 

@@ -128,5 +128,5 @@ def _error(actual: torch.Tensor | None, expected: torch.Tensor | None) -> float:
         return math.inf
     wide = torch.promote_types(expected.dtype, torch.float64)
     actual, expected = actual[finite].to(wide), expected[finite].to(wide)
-    difference = (actual - expected).norm().item()
-    return difference and difference / max(expected.norm().item(), torch.finfo(torch.float32).tiny)
+    difference: float = (actual - expected).norm().item()
+    return difference and difference / float(max(expected.norm().item(), torch.finfo(torch.float32).tiny))

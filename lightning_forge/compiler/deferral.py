@@ -140,7 +140,7 @@ class _Collector:
         return len(self._real())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._real())
+        return iter(self._real())  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -29,7 +29,9 @@ graph_break = torch._dynamo.graph_break
 error_on_graph_break = torch._dynamo.error_on_graph_break
 
 # Newer releases can give each `torch.compile` call a recompile limit of its own.
-ISOLATION = {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
+ISOLATION: dict[str, Any] = dict.fromkeys(
+    {"isolate_recompiles"} & set(inspect.signature(torch.compile).parameters), True
+)
 
 
 def inline_only(function: F) -> F:
@@ -47,7 +49,7 @@ def is_observed() -> bool:
     """Whether a tracer or a dispatch mode, such as a FLOP counter, is watching for eager operations."""
     modes = _python_dispatch._get_current_dispatch_mode_stack()
     return bool(
-        torch.jit.is_tracing()
+        torch._C._is_tracing()
         or torch.compiler.is_exporting()
         or _symbolic_trace.is_fx_symbolic_tracing()
         or any(not mode.ignore_compile_internals() for mode in modes)
@@ -90,7 +92,7 @@ def eager_randomness() -> contextlib.AbstractContextManager[Any]:
     """Make Inductor draw the numbers that eager draws. A dropout mask follows the memory layout, so that stays too."""
     from torch._inductor import config
 
-    return config.patch(fallback_random=True, layout_optimization=False)
+    return config.patch(fallback_random=True, layout_optimization=False)  # type: ignore[no-any-return]
 
 
 @functools.cache

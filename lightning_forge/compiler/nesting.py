@@ -23,7 +23,7 @@ _MIN_REPEATS = 4
 _ADMITTED: contextvars.ContextVar[list[str]] = contextvars.ContextVar("admitted")
 
 
-@torch.compiler.nested_compile_region  # type: ignore[untyped-decorator]
+@torch.compiler.nested_compile_region
 def _region(forward: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo traces each call of this, and shares the subgraphs that come out equal.
 
