@@ -8,7 +8,7 @@ import itertools
 import re
 import sys
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -81,9 +81,9 @@ def release(device: torch.device) -> None:
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
     """Turn off TF32, and the bfloat16 matrix products that "medium" precision allows on a CPU."""
-    backends = torch.backends
+    backends: Any = torch.backends
     with contextlib.ExitStack() as stack:
-        for flags in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul):  # type: ignore[attr-defined]
+        for flags in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul):
             stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
             flags.fp32_precision = "ieee"
         yield

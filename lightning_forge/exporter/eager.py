@@ -47,7 +47,7 @@ class Eager:
     def attempt(self, interface: Interface, tensors: Tensors) -> Tensors | None:
         """Like `run`, for inputs that may be invalid: None if the model refuses them."""
         try:
-            with BoundsCheck() if self.device.type != "cpu" else contextlib.nullcontext():
+            with BoundsCheck() if self.device.type != "cpu" else contextlib.nullcontext():  # type: ignore[no-untyped-call]
                 return self.run(interface, tensors)
         except Exception:
             return None

@@ -115,7 +115,8 @@ def record_guards(traced: Iterable[Tensor]) -> list[Guard]:
             guards.append(Guard(guard.expr, places, is_branch))
             super().append(guard)
 
-    for size in [size for tensor in traced for size in tensor.shape if isinstance(size, torch.SymInt)][:1]:
+    sizes: list[Any] = [size for tensor in traced for size in tensor.shape]
+    for size in [size for size in sizes if isinstance(size, torch.SymInt)][:1]:
         size.node.shape_env.guards = Recording(size.node.shape_env.guards)
     return guards
 
@@ -128,7 +129,7 @@ def as_size(value: Tensor, most: int) -> Any:
     return size
 
 
-def symbol(size: torch.SymInt) -> Any:
+def symbol(size: Any) -> Any:
     """Return the symbol that a traced size began as."""
     return size.node._expr
 

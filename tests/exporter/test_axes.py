@@ -125,7 +125,7 @@ def test_a_table_of_positions_bounds_the_length_and_a_harmless_branch_does_not(p
 
     model = module_of(forward, table=nn.Parameter(rows(16)))
     assert export_observed(model, path, [(steps(2, 5),), (steps(2, 7),)]).limits in {("length <= 16",), ()}
-    with pytest.raises(Exception, match="16"):  # torch 2.11 records no condition, and leaves this to the addition
+    with pytest.raises(Exception, match=r"16|assertion"):  # torch 2.11 records no condition, and raises later
         run_file(path, steps(1, 17))
     assert_matches(path, model, steps(1, 16))
     assert_matches(path, model, steps(3, 1))

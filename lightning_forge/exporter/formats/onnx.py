@@ -9,7 +9,6 @@ import onnxscript
 import torch
 from onnxscript import ir
 from torch import fx
-from torch.export import ExportedProgram
 
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import conditions, diagnosis, internals
@@ -49,7 +48,8 @@ def write(job: Job, file: str, choose: Choose) -> Written:
     _name_axes(model.graph, job)
     _enforce(model.graph, job, limits)
     _name_values(model.graph, job.interface.names, trace.outputs)
-    for part in (model, model.graph, *model.graph.all_nodes(), *_values(model.graph)):
+    parts: list[Any] = [model, model.graph, *model.graph.all_nodes(), *_values(model.graph)]
+    for part in parts:
         part.metadata_props.clear()  # stack traces, with the paths of this machine
         part.doc_string = None
     sha256, data = onnx_file.save(model, file)
@@ -68,7 +68,9 @@ def _translate(trace: Trace, *, optimize: bool) -> ir.Model:
     target, opset = trace.job.interface.target, trace.job.settings.opset
     if trace.pinned() is not None:
         trace.limits()
-    _zero_hidden_rows(trace.program)
+    for module in trace.program.graph_module.modules():
+        if isinstance(module, fx.GraphModule):
+            _adapt_attention(module)
     try:
         with internals.one_onnx_registry():
             translated = torch.onnx.export(trace.program, opset_version=opset, optimize=optimize, verbose=False)
@@ -98,25 +100,39 @@ def _origin(error: BaseException) -> tuple[diagnosis.Place, ...]:
     return ()
 
 
-def _zero_hidden_rows(program: ExportedProgram) -> None:
-    """Attention that may look at nothing gives zeros in PyTorch, but NaN or the mean of the values in ONNX."""
+def _adapt_attention(module: fx.GraphModule) -> None:
+    graph, aten = module.graph, torch.ops.aten
+    attentions = graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default)
+    for node in attentions:
+        _zero_hidden_rows(node)
+    # A trace drops a `contiguous` that does nothing, but attention may have other strides once it is decomposed.
+    for view in graph.find_nodes(op="call_function", target=aten.view.default) if attentions else ():
+        if _follows_attention(view.args[0]):
+            view.target = aten.reshape.default
+    module.recompile()
+
+
+def _follows_attention(node: Any) -> bool:
     aten = torch.ops.aten
-    for module in (each for each in program.graph_module.modules() if isinstance(each, fx.GraphModule)):
-        graph = module.graph
-        for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
-            mask: Any = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
-            if mask is None:
-                continue
-            users = list(node.users)
-            with graph.inserting_before(node.next):
-                if mask.meta["val"].dtype != torch.bool:
-                    mask = graph.call_function(aten.ne.Scalar, (mask, -torch.inf))
-                sees = graph.call_function(aten.any.dim, (mask, -1, True))
-                blind = graph.call_function(aten.logical_not.default, (sees,))
-                zeroed = graph.call_function(aten.masked_fill.Scalar, (node, blind, 0.0))
-            for user in users:
-                user.replace_input_with(node, zeroed)
-        module.recompile()
+    while node.target in (aten.permute.default, aten.transpose.int, aten.masked_fill.Scalar):
+        node = node.args[0]
+    return node.target is aten.scaled_dot_product_attention.default
+
+
+def _zero_hidden_rows(attention: fx.Node) -> None:
+    """Attention that may look at nothing gives zeros in PyTorch, but NaN or the mean of the values in ONNX."""
+    graph, aten, users = attention.graph, torch.ops.aten, list(attention.users)
+    mask: Any = attention.args[3] if len(attention.args) > 3 else attention.kwargs.get("attn_mask")
+    if mask is None:
+        return
+    with graph.inserting_before(attention.next):
+        if mask.meta["val"].dtype != torch.bool:
+            mask = graph.call_function(aten.ne.Scalar, (mask, -torch.inf))
+        sees = graph.call_function(aten.any.dim, (mask, -1, True))
+        blind = graph.call_function(aten.logical_not.default, (sees,))
+        zeroed = graph.call_function(aten.masked_fill.Scalar, (attention, blind, 0.0))
+    for user in users:
+        user.replace_input_with(attention, zeroed)
 
 
 def _values(graph: ir.Graph) -> list[ir.Value]:

@@ -39,8 +39,9 @@ def save(model: ir.Model, file: str) -> tuple[str, dict[str, str]]:
         if (tensor := value.const_value) is not None and tensor.nbytes > _SMALL:
             weights.append(
                 (onnx.TensorProto(name=name, data_type=int(tensor.dtype), dims=tensor.shape.numpy()), tensor)
-            )  # type: ignore[arg-type]
+            )
             del model.graph.initializers[name]
+            value.const_value = None  # onnxscript's rewrite rules keep the last graph that they saw alive
     proto = ir.to_proto(model)
     for earlier in glob.glob(os.path.join(glob.escape(os.path.dirname(file)), "*.data")):
         os.remove(earlier)

@@ -11,6 +11,7 @@ import onnxruntime
 import onnxscript
 import torch
 from onnxruntime import InferenceSession
+from torch.utils.dlpack import from_dlpack
 
 from lightning_forge.exporter import devices, diagnosis
 from lightning_forge.exporter.interface import Interface, Tensors, on
@@ -62,7 +63,7 @@ class Session:
         outputs = self._session.get_outputs()
         if any("bfloat16" in each.type for each in (*self._session.get_inputs(), *outputs)):  # which NumPy lacks
             feed = {name: onnxruntime.OrtValue.from_dlpack(given[name]) for name in names}
-            results = [torch.from_dlpack(each).cpu() for each in self._session.run_with_ort_values(None, feed)]
+            results = [from_dlpack(each).cpu() for each in self._session.run_with_ort_values(None, feed)]
         else:
             results = list(
                 map(torch.from_numpy, self._session.run(None, {name: given[name].numpy() for name in names}))
@@ -72,7 +73,7 @@ class Session:
     def _note_placement(self) -> None:
         if not hasattr(self._session, "get_provider_graph_assignment_info"):
             return
-        placed = collections.defaultdict(set)
+        placed: dict[str, set[str]] = collections.defaultdict(set)
         for part in self._session.get_provider_graph_assignment_info():
             placed[part.ep_name] |= {node.op_type for node in part.get_nodes()}
         if placed and not placed[_CUDA]:

@@ -67,14 +67,19 @@ def _trace_leniently(job: Job, flat: bool) -> Trace:
     except Exception as error:
         if not any(map(internals.is_data_dependent, diagnosis.causes(error))) and not packing.is_involved(error):
             raise
-    helps = [leniency.symbolic_len(), leniency.PassingAssertions(job.skipped), packing.kept_padded(job.module)]
+    helps: list[Any] = [
+        leniency.symbolic_len(),
+        leniency.PassingAssertions(job.skipped),
+        packing.kept_padded(job.module),
+    ]
     return _trace(job, flat, helps)
 
 
 def _trace(job: Job, flat: bool, helps: list[contextlib.AbstractContextManager[Any]]) -> Trace:
     trace, interface = Trace(job), job.interface
     tensors = on(job.tensors, devices.CPU, job.settings.file_dtype)
-    free, shapes = job.axes.names, ShapesCollection()
+    free = job.axes.names
+    shapes: Any = ShapesCollection()
     for name, tensor in zip(interface.names, tensors, strict=True):
         shapes[tensor] = {axis: Dim.AUTO if (name, axis) in free else Dim.STATIC for axis in range(tensor.ndim)}
 

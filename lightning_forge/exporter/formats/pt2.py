@@ -91,7 +91,7 @@ def _enforce(program: ExportedProgram, job: Job, limits: list[Limit]) -> None:
     inputs = dict(zip(job.interface.names, _inputs(program), strict=True))
 
     def call(op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        node = graph.call_function(op, args, kwargs)
+        node: fx.Node = graph.call_function(op, args, kwargs)
         with next(iter(inputs.values())).meta["val"].fake_mode:
             node.meta["val"] = op(*fx.node.map_arg(args, lambda each: each.meta["val"]), **kwargs)
         return node

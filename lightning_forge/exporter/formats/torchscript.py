@@ -82,7 +82,8 @@ class _Runtime(archives.TorchRuntime):
 
 
 def _run(module: Any, arguments: tuple[Any, ...]) -> Any:
-    with torch.jit.optimized_execution(False):  # which would profile and recompile for each shape
+    # Optimizing would profile and recompile for each shape.
+    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
         return module(*arguments)
 
 
