@@ -12,8 +12,8 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.harness import Row, emit, measure, save
+from benchmarks.llamas import LLAMA_400M
 
-LLAMA_400M = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 20, "num_attention_heads": 16}
 METHOD = """\
 A 401M-parameter fp32 Llama resumes with `ckpt_path=` in a new process whose Inductor folder is empty, as on a new
 machine, and takes one SGD step on 2 x 64 tokens. Ours is `MetaInit()` and `Compile(cache_dir=...)` with the cache of

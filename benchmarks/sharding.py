@@ -10,16 +10,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.harness import MIB, Row, Usage, emit, measure, save
+from benchmarks.llamas import LLAMA_1B, LLAMA_70B
 from lightning_forge import MetaInit, materialize, meta_init
 
-LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 20, "num_key_value_heads": 4}
-LLAMA_70B = {
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-}
 METHOD = """\
 A 1.0B-parameter fp32 Llama under `forge_fsdp2` on CPU processes with one thread each, from `setup` to `on_fit_start`;
 the worst rank is shown. CPU time is compared with one rank's divided by the number of ranks. The 70B rows are

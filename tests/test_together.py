@@ -139,7 +139,11 @@ NEIGHBOURS = {
 def test_lightnings_own_callbacks_work_as_without_ours(name, ours_first):
     def run(ours):
         arguments = NEIGHBOURS[name]()
-        if not ours and name in ("finetuning", "pruning"):  # alone, they need the layers before `configure_model`
+        if not ours and name in (
+            "swa",
+            "finetuning",
+            "pruning",
+        ):  # alone, they need the layers before `configure_model`
             arguments["before"] = lambda trainer, model: model.configure_model()
         others = arguments.pop("others")
         return train(ours + others if ours_first else others + ours, **arguments)
