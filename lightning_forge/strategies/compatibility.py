@@ -37,7 +37,7 @@ FORGE_ZERO = Abilities("`forge_deepspeed`, ZeRO 0 to 2", regions=("blocks",), sh
 FORGE_ZERO_3 = Abilities(
     "`forge_deepspeed`, ZeRO 3",
     regions=(),
-    instead='ZeRO-3 swaps each layer\'s weights in hooks that break every graph. Use `stage=2` or `strategy="forge_fsdp2"`.',
+    instead='ZeRO-3 gathers weights in hooks that break every graph. Use `stage=2` or `strategy="forge_fsdp2"`.',
 )
 STOCK_FSDP = Abilities(
     "stock `fsdp`",

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -73,13 +73,14 @@ def _gather_parameters(module: nn.Module, full: _Parameters, *, keep: bool, weig
             full[id(owner)][name] = done[id(parameter)]
         for name, buffer in owner.named_buffers(recurse=False):
             if isinstance(buffer, DTensor):  # it stands in as a frozen parameter
-                full[id(owner)][name] = _on_cpu(buffer.full_tensor())
+                with _whole(buffer) as value:
+                    full[id(owner)][name] = _on_cpu(value)
 
 
 @contextlib.contextmanager
-def _whole(parameter: nn.Parameter) -> Iterator[torch.Tensor]:
+def _whole(parameter: torch.Tensor) -> Iterator[torch.Tensor]:
     if isinstance(parameter, DTensor):
-        yield parameter.to(parameter.device_mesh.device_type).full_tensor()
+        yield cast(DTensor, parameter.to(parameter.device_mesh.device_type)).full_tensor()
     elif hasattr(parameter, "ds_id"):
         from deepspeed.runtime.zero import GatheredParameters
 

@@ -65,7 +65,10 @@ RESNET = {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [2, 2]}
         (lambda: nn.Sequential(*[nn.Sequential(mlp(), mlp()) for _ in range(2)]), ["0.0", "0.1", "1.0", "1.1"]),
         (lambda: nn.ModuleList([Experts(), Experts()]), ["0", "1"]),
         (lambda: from_hub("llama", intermediate_size=8, **SMALL), ["layers.0", "layers.1"]),
-        (lambda: from_hub("t5", num_decoder_layers=2, **SMALL), [f"{s}coder.block.{i}" for s in ("en", "de") for i in "01"]),
+        (
+            lambda: from_hub("t5", num_decoder_layers=2, **SMALL),
+            [f"{s}coder.block.{i}" for s in ("en", "de") for i in "01"],
+        ),
         (lambda: from_hub("resnet", **RESNET), [f"encoder.stages.{s}.layers.{i}" for s in "01" for i in "01"]),
     ],
 )

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
@@ -53,9 +54,9 @@ def read_deepspeed_checkpoint(folder: str) -> Contents:
     return in_memory(get_fp32_state_dict_from_zero_checkpoint(resolve(folder)[1]))
 
 
-def _reader(folder: str) -> dcp.FileSystemReader:
+def _reader(folder: str) -> FileSystemReader:
     if is_local(folder):
-        return dcp.FileSystemReader(resolve(folder)[1])
+        return FileSystemReader(resolve(folder)[1])
     from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader  # it has no public name
 
     return FsspecReader(folder)
@@ -72,7 +73,7 @@ def _check_files(folder: str, locations: dict[Any, Any]) -> None:
             raise EOFError(f"its shard {name} is missing or truncated")
 
 
-class _Destination(dcp.DefaultLoadPlanner):
+class _Destination(DefaultLoadPlanner):
     """Takes what the reader reads, without the collectives of `dcp.load`."""
 
     value: Any
@@ -86,7 +87,7 @@ class _Destination(dcp.DefaultLoadPlanner):
         self.value = torch.load(value, weights_only=True)
 
 
-def _read_slice(reader: dcp.FileSystemReader, name: str, item: TensorStorageMetadata, index: Index) -> torch.Tensor:
+def _read_slice(reader: FileSystemReader, name: str, item: TensorStorageMetadata, index: Index) -> torch.Tensor:
     padded: Sequence[slice] = [*index, *[slice(None)] * (len(item.size) - len(index))]
     ranges = [range(size)[part] for part, size in zip(padded, item.size, strict=True)]
     sizes = torch.Size(max(0, part.stop - part.start) for part in ranges)
@@ -99,7 +100,7 @@ def _read_slice(reader: dcp.FileSystemReader, name: str, item: TensorStorageMeta
     return result.contiguous()
 
 
-def _read_object(reader: dcp.FileSystemReader, name: str) -> object:
+def _read_object(reader: FileSystemReader, name: str) -> object:
     origin, where = torch.Size([0]), MetadataIndex(name)
     destination = _Destination()
     reader.read_data(
