@@ -13,16 +13,9 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM, logging
 
 from benchmarks.harness import MIB, Row, Usage, save
+from benchmarks.llamas import LLAMA_70B, LLAMA_400M
 from lightning_forge import materialize, meta_init
 
-LLAMA_400M = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 20, "num_attention_heads": 16}
-LLAMA_70B = {
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-}
 NARROW = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "vocab_size": 64}
 THREADS = 2
 REPEATS = 3

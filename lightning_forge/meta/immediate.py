@@ -18,7 +18,7 @@ def run_now(
     tensors = tensors_in((args, kwargs))
     written = {cell: tensor for tensor in written_tensors(op, args, kwargs) if (cell := cells.cell_of(tensor))}
     read = list({cell: None for tensor in tensors if (cell := cells.cell_of(tensor)) and cell not in written})
-    storages = {}
+    storages: dict[cells.Cell, torch.UntypedStorage] = {}
     with internals.plain_torch():
         for group, own in ((read, False), (list(written), True)):
             if group:

@@ -59,7 +59,7 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
 
 def generator_id(generator: torch.Generator) -> int:
     """Identify a generator. The dispatcher may wrap one generator in several Python objects."""
-    return int(generator._cdata)
+    return int(generator._cdata)  # type: ignore[attr-defined]
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:

@@ -40,7 +40,7 @@ class Recorder(internals.DispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
         self.cache = Cache()
         self.meta_means: torch.device | None = None

@@ -53,7 +53,7 @@ class Replay:
         self._draws, self._cache = draws, cache
         self._uses = collections.Counter(targets)
         self._live: dict[Version, UntypedStorage] = {}
-        known = cache or {}
+        known = cache or Cache()
         for node in lineage(list(self._uses), lambda version: version in known or self._is_sliced(version)):
             self._uses.update(node.needs)
         self._live.update({version: storage for version, storage in known.items() if version in self._uses})

@@ -96,7 +96,7 @@ class _OnlyWrite(internals.DispatchMode):
     """Drops writes to older tensors other than those on `allowed`: a parent may reset a child that has data."""
 
     def __init__(self, allowed: set[cells.Cell]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._closed = set(cells.Cell.live) - allowed
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

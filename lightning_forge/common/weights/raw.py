@@ -48,7 +48,7 @@ class RawFile:
         def read(index: Index) -> torch.Tensor:
             view = layout[index] if index else layout
             result = torch.empty(0, dtype=view.dtype, device="cpu")
-            result.set_(allocate(view.nbytes, result.device), 0, view.shape)
+            result.set_(allocate(view.nbytes, result.device), 0, view.shape)  # type: ignore[call-overload]
             if view.numel():
                 self._copy(result, view, offset)
             return result
