@@ -37,6 +37,7 @@ class Zero(ForEitherNamespace, _Parent):
     _callback_compiles = False
     _compiled_here = False
     _deferring = False
+    _linear: Any = None
 
     def _load_config(self, config: Any) -> dict[str, Any] | None:
         loaded = copy.deepcopy(super()._load_config(config))
@@ -96,6 +97,7 @@ class Zero(ForEitherNamespace, _Parent):
                 f"Set DS_ACCELERATOR={wanted} in the environment, or change `accelerator=`."
             )
         self._callback_compiles = self._deferring = False
+        self._linear = nn.functional.linear
         if wanted != "cpu":
             return super().setup_environment()
         # The parent refuses any other device than CUDA.
@@ -120,6 +122,8 @@ class Zero(ForEitherNamespace, _Parent):
         if self._compiled_here and self.lightning_module is not None:
             to_uncompiled(self.lightning_module)
             self._compiled_here = False
+        if self._linear is not None:  # ZeRO-3 replaces it for the whole process, with one that breaks graphs
+            nn.functional.linear, self._linear = self._linear, None
         super().teardown()
 
     @contextlib.contextmanager

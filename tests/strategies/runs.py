@@ -21,8 +21,9 @@ class Run:
     exports: list
 
 
-def all_three(path="model.onnx", **compile_settings):
-    return [MetaInit(), Compile(**{"backend": "aot_eager"} | compile_settings), Export(path)]
+def all_three(path="model.onnx", preflight=False, **compile_settings):
+    """A preflight costs as much as the export, so each strategy has it in one test."""
+    return [MetaInit(), Compile(**{"backend": "aot_eager"} | compile_settings), Export(path, preflight=preflight)]
 
 
 def trainer_for(strategy, callbacks, **arguments):

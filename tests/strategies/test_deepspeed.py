@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_forge import Compile, Export, ForgeDeepSpeedStrategy, MetaInit, StrategyError, check_strategy
 from tests.strategies import models
@@ -33,7 +34,8 @@ def zero(stage):
 
 @pytest.mark.parametrize("stage", [1, 2])
 def test_all_three(two_ranks, stage):
-    assert_all_three_work(two_ranks.run(fit, zero(stage), all_three(fullgraph=True), seed_by_rank=True))
+    callbacks = all_three(preflight=stage == 2, fullgraph=True)
+    assert_all_three_work(two_ranks.run(fit, zero(stage), callbacks, seed_by_rank=True))
 
 
 def test_stage_3_initializes_and_exports(two_ranks):
@@ -42,6 +44,15 @@ def test_stage_3_initializes_and_exports(two_ranks):
     assert_same_training(runs, expected)
     assert_file_is(module)
     assert runs[0].held < 0.52 * expected.held
+
+
+def keeps_torchs_linear():
+    fit(zero(3))
+    return torch.nn.functional.linear is torch._C._nn.linear
+
+
+def test_stage_3_leaves_torch_as_it_was(two_ranks):
+    assert two_ranks.run(keeps_torchs_linear) == [True, True]
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -18,7 +18,8 @@ from tests.strategies.runs import (
 
 
 def test_all_three_with_clipping(two_ranks):
-    runs = two_ranks.run(fit, "forge_fsdp", all_three(fullgraph=True), seed_by_rank=True, gradient_clip_val=0.1)
+    callbacks = all_three(preflight=True, fullgraph=True)
+    runs = two_ranks.run(fit, "forge_fsdp", callbacks, seed_by_rank=True, gradient_clip_val=0.1)
     assert_all_three_work(runs, shards=2, gradient_clip_val=0.1)
 
 

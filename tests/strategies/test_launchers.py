@@ -25,7 +25,7 @@ def stored(rank):
 
 def test_ddp_with_different_seeds(two_ranks):
     class_ = models.Flat  # every tensor of it is one that DDP copies from rank zero
-    assert_all_three_work(two_ranks.run(fit, "ddp", all_three(), class_, seed_by_rank=True), class_)
+    assert_all_three_work(two_ranks.run(fit, "ddp", all_three(preflight=True), class_, seed_by_rank=True), class_)
 
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
