@@ -57,7 +57,6 @@ def test_a_bad_setting_is_refused_with_the_fix(arguments, error, message):
         ({"cache_dir": "~/my cache"}, {"cache_dir": str(Path.home() / "my cache")}),
         ({"cache_dir": "s3://bucket/é"}, {"cache_dir": "s3://bucket/é"}),
     ],
-    ids=str,
 )
 def test_spellings(typed, meant):
     assert settings(**typed).changed() == meant

@@ -29,7 +29,6 @@ from tests.strategies.runs import all_three, assert_all_three_work, assert_same_
 @pytest.mark.parametrize(
     "strategy",
     ["auto", "ddp", "DDP_spawn", "fsdp", "forge_fsdp", "forge_fsdp2", ModelParallelStrategy, DDPStrategy()],
-    ids=str,
 )
 def test_strategies_that_compile(strategy):
     assert check_strategy(strategy) is None
