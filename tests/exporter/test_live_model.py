@@ -91,6 +91,8 @@ def test_medium_matmul_precision_is_off_for_the_reference_and_restored():
         assert export_model(model, "m.pt2", rows()).passed
     finally:
         torch.set_float32_matmul_precision("highest")
+        # That leaves "ieee", which is not the default, and is part of Inductor's cache keys.
+        torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
 
 
 @pytest.mark.parametrize(("trained", "example"), [(torch.bfloat16, torch.float32), (torch.float64, torch.float64)])
