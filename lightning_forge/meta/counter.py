@@ -24,7 +24,7 @@ Floats = npt.NDArray[np.floating[Any]]
 Task = Callable[[], None]
 
 _STRIP = 1024
-_TILE = 1 << 16  # elements drawn at a time: few enough to stay in the cache
+_TILE = 1 << 18  # elements drawn at a time: few enough for the cache, enough that threads seldom wait for the GIL
 _SERIAL = 1 << 15  # torch starts no threads of its own for this many elements
 _ANGLES = 1 << 13
 _SECOND_STREAM = 1 << 100

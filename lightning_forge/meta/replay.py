@@ -120,7 +120,7 @@ class Replay:
             for output in call.outputs[:in_place]
         ]
         args, kwargs = map_arguments(real, (call.args, call.kwargs))
-        with _as_recorded(call, self._draws.fast):
+        with _as_recorded(call, self._draws):
             result = self._draws.run(call, args, kwargs) if call.start else call.function(*args, **kwargs)
         results = tensors_in(result)
         taken = {internals.storage_id(tensor.untyped_storage()) for tensor in tensors_in((args, kwargs))}
@@ -145,10 +145,11 @@ def _laid_out(value: Tensor, output: Output, taken: set[int] | frozenset[int] = 
 
 
 @contextlib.contextmanager
-def _as_recorded(call: Call, fast: bool) -> Iterator[None]:
+def _as_recorded(call: Call, draws: Draws) -> Iterator[None]:
     """Restore the default dtype of the recording. In fast mode, keep sums from depending on the thread count."""
     dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
-    alone = fast and threads > 1 and not call.observed and not slicing.is_exact_in_parallel(call)
+    divisible = draws.can_draw_part(call) if call.start else slicing.is_exact_in_parallel(call)
+    alone = draws.fast and threads > 1 and not call.observed and not divisible
     try:
         if call.default_dtype != dtype:
             torch.set_default_dtype(call.default_dtype)

@@ -1,10 +1,12 @@
 import math
+import threading
 
 import pytest
 import torch
 from torch import nn
 
-from lightning_forge import materialize
+from lightning_forge import materialize, meta_init
+from lightning_forge.meta import counter
 from tests.meta import idioms
 from tests.meta.oracle import Holder, assert_same, deferred, eager
 
@@ -33,6 +35,15 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_large_draw_is_shared_among_the_threads(threads, dtype, monkeypatch):
+    workers, store = set(), counter.store
+    monkeypatch.setattr(counter, "store", lambda *args: (workers.add(threading.get_ident()), store(*args)))
+    threads(2)
+    materialize(meta_init()(nn.Linear)(1024, 1024), init="fast", dtype=dtype)
+    assert len(workers) == 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
