@@ -77,10 +77,11 @@ def main():
     method = (
         f"One fit of {STEPS} steps on one thread, with batches of two lengths, in which the callback is in the Trainer "
         "for every other step. The figure adds the median difference in CPU time between neighbouring steps to the "
-        "median step. The preflight, the copies of the first few batches and the export itself are not counted."
+        "median step. The preflight, the copies of the first few batches and the export itself are not counted. "
+        "The cost is the same for any model, so its share falls as steps get longer."
     )
     row = Row("Training step with Export", "ms", 1000 * (step + added), 1000 * step, "no callback", 1.01)
-    save("export_overhead", "Export: cost per training step", method, [row])
+    save("export_overhead", "Export: cost per training step", method, [row, Row("Added", "ms", 1000 * added)])
 
 
 if __name__ == "__main__":

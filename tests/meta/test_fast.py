@@ -97,7 +97,7 @@ def test_a_thousand_tensors_of_one_shape_all_differ():
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_the_thread_count_does_not_matter(threads, dtype):
     def build():
-        values = [draw(torch.empty(131, 2051)) for draw in DRAWS.values()]
+        values = [draw(torch.empty(531, 1051)) for draw in DRAWS.values()]
         return nn.ParameterList(
             [*values, values[0] / values[0].norm(), torch.randn(300_001), torch.rand(7, 50, 30, 31)]
         )
