@@ -48,7 +48,7 @@ def main() -> None:
     for result in results:
         rows = [Row(**row) for row in result["rows"]]
         sections.append(f"## {result['title']}\n\n{result['method'].strip()}\n\n{table(rows)}\n")
-        charted += [row for row in rows if row.peer and row.target]
+        charted += [row for row in rows if row.peer and row.target and row.target < 2]  # not the scaling with size
     (ROOT / "docs/benchmarks.md").write_text("\n".join(sections))
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "benchmarks"}):
         chart(charted).savefig(ROOT / "docs/benchmarks.svg", metadata={"Date": None})
