@@ -3,7 +3,6 @@
 import contextlib
 import os
 import posixpath
-import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import PurePosixPath, PureWindowsPath
@@ -71,12 +70,6 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
         with contextlib.suppress(OSError):
             filesystem.rm_file(temporary)
         raise
-
-
-def atomic_copy(source: PathLike, path: PathLike) -> None:
-    """Copy the local file `source` to `path`, atomically."""
-    with open(source, "rb") as reader, atomic_write(path) as writer:
-        shutil.copyfileobj(reader, writer, 8 << 20)
 
 
 def check_writable(path: PathLike) -> None:
