@@ -1,21 +1,18 @@
-"""Keeping the trained weights on disk while they are exported, and writing the call that retries from them."""
+"""Keeping the trained weights on disk while they are exported."""
 
 import contextlib
 import io
 import os
 import tempfile
 import uuid
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
 from torch import nn
 
-from lightning_forge.common.arguments import qualified_name
+from lightning_forge.callbacks.export_retry import is_plain
 from lightning_forge.common.files import atomic_write, resolve
-from lightning_forge.exporter.calls import Call
-from lightning_forge.exporter.capture import Captured
 
 
 class Rescue:
@@ -70,43 +67,6 @@ class Rescue:
             "global_step": self._trainer.global_step,
             "pytorch-lightning_version": pl.__version__,  # type: ignore[attr-defined]
         }
-        if plain := {name: value for name, value in getattr(module, "hparams", {}).items() if _is_plain(value)}:
+        if plain := {name: value for name, value in getattr(module, "hparams", {}).items() if is_plain(value)}:
             checkpoint |= {"hyper_parameters": plain, "hparams_name": getattr(module, "_hparams_name", None)}
         return checkpoint
-
-
-def captured_examples(captured: Captured) -> list[Any]:
-    """Return the captured calls as values for `inputs=`."""
-
-    def example(calls: Sequence[Call]) -> Any:
-        written = [(*call.args, dict(call.kwargs)) for call in calls]
-        return dict(zip(captured.observed, written, strict=True)) if captured.settings.submodules else written[0]
-
-    return [example(calls) for calls in zip(*(each.calls for each in captured.observed.values()), strict=False)]
-
-
-def retry_call(paths: Sequence[str], arguments: Mapping[str, Any], examples: str | None) -> str:
-    """Return Python that repeats an export. `examples` is a file whose first example call is to be traced."""
-    written = {name: _source(value) for name, value in arguments.items()}
-    if examples is not None:
-        written["inputs"] = f"torch.load({examples!r})[0]"
-        written.setdefault("check_inputs", f"torch.load({examples!r})[1:]")
-    listed = "".join(f", {name}={value}" for name, value in written.items())
-    return f"lightning_forge.export_model(model, {paths[0] if len(paths) == 1 else list(paths)!r}{listed})"
-
-
-def _source(value: Any) -> str:
-    if isinstance(value, torch.dtype):
-        return repr(str(value).removeprefix("torch."))
-    if isinstance(value, Mapping) and not _is_plain(value):
-        return "{" + ", ".join(f"{_source(key)}: {_source(item)}" for key, item in value.items()) + "}"
-    if hasattr(value, "__qualname__") and "<" not in value.__qualname__:
-        return repr(qualified_name(value))
-    return repr(value) if _is_plain(value) else "..."
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether `value` loads with `weights_only=True`, and its `repr` is Python that needs no import."""
-    if type(value) in (list, tuple, dict):
-        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
-    return type(value) in (str, int, float, bool, type(None))

@@ -10,14 +10,14 @@ import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
-from lightning_forge.callbacks.export_rescue import Rescue, captured_examples, retry_call
-from lightning_forge.callbacks.export_steps import Sampler
+from lightning_forge.callbacks.export_rescue import Rescue
+from lightning_forge.callbacks.export_retry import captured_examples, retry_call
+from lightning_forge.callbacks.export_sampler import Sampler
 from lightning_forge.common.compiled import runs_compiled_code
 from lightning_forge.common.files import resolve
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import ExportReport, ExportSettings, Preflight, check_destination, export_all, preflight
-from lightning_forge.exporter.capture import Captured, StepError, has_example, observe
-from lightning_forge.exporter.targets import resolve_targets
+from lightning_forge.exporter.capture import Captured, StepError, has_example, needs_batches, observe
 from lightning_forge.strategies import support_for
 
 
@@ -105,7 +105,7 @@ class ExportRun:
                 weights = self._best_path() if self.best else weights
                 if (
                     not self.sampler.samples
-                    and self._needs_batches(plain)
+                    and needs_batches(plain, self.settings, self.inputs)
                     and self.trainer.train_dataloader is not None
                 ):
                     self.sampler.draw("training_step", self.trainer.train_dataloader)  # resumed with nothing left to do
@@ -134,13 +134,10 @@ class ExportRun:
             whereabouts = f"The trained weights are saved in {rescue.path}."
         return f"{whereabouts} To export without training again:\n    {retry_call(self.paths, arguments, examples)}"
 
-    def _needs_batches(self, plain: nn.Module) -> bool:
-        return not has_example(plain, self.inputs) or not resolve_targets(plain, self.settings)
-
     def _captured(self, plain: nn.Module, *, replay: bool) -> Captured:
         """Without `replay`, steps are replayed only if there is no other way, since that may disturb the run."""
         samples = self.sampler.samples
-        if not replay and not self._needs_batches(plain):
+        if not replay and not needs_batches(plain, self.settings, self.inputs):
             samples = [sample for sample in samples if sample.calls]
         required = not has_example(plain, self.inputs)
         return observe(plain, self.settings, samples, required=required, run_device=self.support.device)

@@ -21,7 +21,8 @@ from lightning_forge.exporter import (
     output_paths,
     verify_all,
 )
-from lightning_forge.exporter.settings import format_of
+from lightning_forge.exporter.capture import needs_batches
+from lightning_forge.exporter.paths import format_of
 
 _DEFAULT_PATH = "model.onnx"
 _NEED_A_TRAINER = ("path", "weights", "preflight", "on_failure")
@@ -66,9 +67,9 @@ def _run(
     rebuilt, reports = Rebuilt(run, model, data), []
     for job in jobs:
         with _as_wrong_setting():
-            needs_batches = rebuilt.needs_batches(job.settings, job.inputs)
+            replays_steps = needs_batches(rebuilt.module, job.settings, job.inputs)
         settings, observed = job.settings, {}
-        if needs_batches:
+        if replays_steps:
             captured = rebuilt.observe(job.settings, job.inputs)
             settings, observed = captured.settings, captured.observed
         reports += work(rebuilt.module, job.paths, settings, inputs=job.inputs, observed=observed)

@@ -7,12 +7,11 @@ import pytorch_lightning
 import torch
 from torch import nn
 
-from lightning_forge.callbacks.export_steps import Sampler
+from lightning_forge.callbacks.export_sampler import Sampler
 from lightning_forge.cli.saved_run import SavedRun
 from lightning_forge.errors import ForgeError
 from lightning_forge.exporter import ExportSettings
 from lightning_forge.exporter.capture import Captured, Sample, has_example, observe
-from lightning_forge.exporter.targets import resolve_targets
 from lightning_forge.meta import materialize, meta_init
 
 _LOADERS = {"training_step": "train_dataloader", "validation_step": "val_dataloader"}
@@ -40,10 +39,6 @@ class Rebuilt:
             with meta_init():
                 self.module.configure_model()
         materialize(self.module, weights=run.checkpoint)
-
-    def needs_batches(self, settings: ExportSettings, inputs: Any) -> bool:
-        """Whether only the steps can show what is exported, or with which inputs. A wrong name raises `ValueError`."""
-        return not resolve_targets(self.module, settings) or not has_example(self.module, inputs)
 
     def observe(self, settings: ExportSettings, inputs: Any) -> Captured:
         """Replay the steps on batches of the run's data."""

@@ -12,8 +12,8 @@ from jsonargparse import ArgumentError, ArgumentParser, get_loader
 
 from lightning_forge.common.arguments import as_tuple, import_object, suggest
 from lightning_forge.common.files import is_local, resolve
-from lightning_forge.common.pytree import tree_leaves
 from lightning_forge.common.weights import open_weights
+from lightning_forge.common.weights.refused import holds_refused, skipping_refused
 from lightning_forge.errors import ForgeError
 
 _ZIP = b"PK\x03\x04"
@@ -68,7 +68,7 @@ class SavedRun:
             raise ForgeError(f"{cls.__name__} has no argument `{unknown[0]}`.{suggest(unknown[0], parameters)}")
         for key in (key for key in kept if key not in written):
             # Its default might build another model that the weights fit, and the file would then match that one.
-            if any(isinstance(leaf, _Unreadable) for leaf in tree_leaves(kept[key])):
+            if holds_refused(kept[key]):
                 raise ForgeError(
                     f"The checkpoint's hyperparameter `{key}` is an object that `weights_only=True` refuses. "
                     f"Give it under `{section}:` in the file that --config names."
@@ -120,29 +120,15 @@ def _read_config(path: str) -> dict[str, Any]:
     return config
 
 
-class _Unreadable:
-    """Stands in for an object that `weights_only=True` refuses."""
-
-    def __init__(self, *args: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        pass
-
-
 def _read_checkpoint(path: str) -> Mapping[str, Any]:
     """Return a Lightning checkpoint without reading its tensors, and nothing for weights in any other form."""
     filesystem, inner = resolve(path)
     inner = f"{inner}/meta.pt" if filesystem.isdir(inner) else inner
     if not filesystem.isfile(inner) or filesystem.cat_file(inner, 0, len(_ZIP)) != _ZIP:
         return {}
-    file: Any
-    with filesystem.open(inner, "rb") as file:
-        refused = torch.serialization.get_unsafe_globals_in_checkpoint(file)
-        file.seek(0)
-        with torch.serialization.safe_globals([(_Unreadable, name) for name in refused]):
-            if is_local(path):
-                loaded = torch.load(inner, map_location="cpu", mmap=True, weights_only=True)
-            else:
-                loaded = torch.load(file, map_location="meta", weights_only=True)
+    with filesystem.open(inner, "rb") as file, skipping_refused(file):
+        if is_local(path):
+            loaded = torch.load(inner, map_location="cpu", mmap=True, weights_only=True)
+        else:
+            loaded = torch.load(file, map_location="meta", weights_only=True)
     return loaded if isinstance(loaded, Mapping) else {}

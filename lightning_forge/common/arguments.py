@@ -1,5 +1,6 @@
 """Reading settings as people type them, in Python, in YAML or on the command line."""
 
+import dataclasses
 import difflib
 import pkgutil
 from collections.abc import Iterable
@@ -30,6 +31,14 @@ def choice(argument: str, value: object, valid: Iterable[str]) -> str:
                 return name
     listed = ", ".join(map(repr, names))
     raise ValueError(f"`{argument}={value!r}` is not valid.{suggest(value, names)} Choose from {listed}.")
+
+
+def check_keywords(keywords: Iterable[str], settings: type[Any]) -> None:
+    """Raise `TypeError` for a keyword that is no field of the dataclass `settings`."""
+    names = [field.name for field in dataclasses.fields(settings)]
+    for name in keywords:
+        if name not in names:
+            raise TypeError(f"`{name}` is not a setting.{suggest(name, names)} Choose from {', '.join(names)}.")
 
 
 def flag(argument: str, value: object) -> bool:
@@ -74,9 +83,3 @@ def import_object(argument: str, path: str) -> Any:
         raise ValueError(
             f"`{argument}={path!r}` cannot be imported ({error}). Give a path such as `my_package.my_module.name`."
         ) from error
-
-
-def qualified_name(obj: Any) -> str:
-    """Return `module.Name` for a class or function, and for anything else that of its class."""
-    named = obj if hasattr(obj, "__qualname__") else type(obj)
-    return f"{named.__module__}.{named.__qualname__}"

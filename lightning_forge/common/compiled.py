@@ -9,11 +9,9 @@ from typing import Any
 from torch import nn
 from torch._dynamo.eval_frame import DisableContext, OptimizedModule
 
-_ABSENT: Any = object()
-_WRAPPER_MARKS = ("_is_torch_compile", "_compile_kwargs")  # set on the wrapper, which passes them on to the module
+from lightning_forge.common.edits import ABSENT, Edit, applied, apply
 
-# An entry of a module's `__dict__` or `_modules`, and the value it has in the eager module.
-_Edit = tuple[dict[str, Any], str, Any]
+_WRAPPER_MARKS = ("_is_torch_compile", "_compile_kwargs")  # set on the wrapper, which passes them on to the module
 
 
 class StandIn:
@@ -55,27 +53,27 @@ def runs_compiled_code(module: nn.Module) -> bool:
 def strip(module: nn.Module) -> nn.Module:
     """Make `module` and its submodules eager for good, in place, and return the plain module."""
     module = unwrap(module)
-    _apply(list(_all_edits(module)))
-    _apply([(vars(child), mark, _ABSENT) for child in module.modules() for mark in _WRAPPER_MARKS])
+    apply(_all_edits(module))
+    apply([(vars(child), mark, ABSENT) for child in module.modules() for mark in _WRAPPER_MARKS])
     return module
 
 
 def strip_methods(module: nn.Module) -> None:
     """Undo for good what Lightning, `nn.Module.compile` and `torch.compile` did to the methods of `module` alone."""
-    _apply([*_method_edits(module, stand_ins=False), *((vars(module), mark, _ABSENT) for mark in _WRAPPER_MARKS)])
+    apply([*_method_edits(module, stand_ins=False), *((vars(module), mark, ABSENT) for mark in _WRAPPER_MARKS)])
 
 
 def lift(stand_ins: Iterable[object]) -> list[StandIn]:
     """Take those of `stand_ins` that are in place off their modules, and return them."""
     candidates = [each for each in stand_ins if isinstance(each, StandIn)]
     placed = [each for each in candidates if id(vars(each.module).get(each.name)) == id(each)]
-    _apply([(vars(each.module), each.name, _ABSENT if each.covered is None else each.covered) for each in placed])
+    apply([(vars(each.module), each.name, ABSENT if each.covered is None else each.covered) for each in placed])
     return placed
 
 
 def put_back(stand_ins: Iterable[StandIn]) -> None:
     """Undo `lift`."""
-    _apply([(vars(each.module), each.name, each) for each in stand_ins])
+    apply([(vars(each.module), each.name, each) for each in stand_ins])
 
 
 def stand_ins_of(module: nn.Module) -> list[StandIn]:
@@ -90,27 +88,11 @@ def uncompiled(module: nn.Module) -> Iterator[nn.Module]:
     Methods that their class decorates with `torch.compile` are eager too. No compiled code is lost.
     """
     module = unwrap(module)
-    undo = _apply(list(_all_edits(module)))
-    try:
-        undo += _apply([edit for child in module.modules() for edit in _decorator_edits(child)])
+    with applied(_all_edits(module)), applied(edit for child in module.modules() for edit in _decorator_edits(child)):
         yield module
-    finally:
-        _apply(undo[::-1])
 
 
-def _apply(edits: list[_Edit]) -> list[_Edit]:
-    """Make the edits, and return those that undo them."""
-    undo = []
-    for entries, name, value in edits:
-        undo.append((entries, name, entries.get(name, _ABSENT)))
-        if value is _ABSENT:
-            entries.pop(name, None)
-        else:
-            entries[name] = value
-    return undo
-
-
-def _all_edits(module: nn.Module) -> Iterator[_Edit]:
+def _all_edits(module: nn.Module) -> Iterator[Edit]:
     for parent in module.modules():
         if isinstance(parent, OptimizedModule):
             continue
@@ -120,11 +102,11 @@ def _all_edits(module: nn.Module) -> Iterator[_Edit]:
                 yield parent._modules, name, unwrap(child)
 
 
-def _method_edits(module: nn.Module, *, stand_ins: bool) -> Iterator[_Edit]:
+def _method_edits(module: nn.Module, *, stand_ins: bool) -> Iterator[Edit]:
     attributes = vars(module)
     for name, value in attributes.items():
         if name == "_compiled_call_impl" and value is not None:  # nn.Module.compile()
-            yield attributes, name, _ABSENT
+            yield attributes, name, ABSENT
         elif name == "_compiler_ctx" and value is not None:  # Lightning's from_compiled()
             yield attributes, name, None
         elif (plain := _peel(value, stand_ins=stand_ins)) is not value:
@@ -133,10 +115,10 @@ def _method_edits(module: nn.Module, *, stand_ins: bool) -> Iterator[_Edit]:
                 and plain.__self__ is module
                 and plain.__func__ is getattr(type(module), name, None)
             )
-            yield attributes, name, _ABSENT if from_class else plain
+            yield attributes, name, ABSENT if from_class else plain
 
 
-def _decorator_edits(module: nn.Module) -> Iterator[_Edit]:
+def _decorator_edits(module: nn.Module) -> Iterator[Edit]:
     members = {name: value for cls in type(module).__mro__[::-1] for name, value in vars(cls).items()}
     for name, value in members.items():
         if _is_compiled_function(value) and name not in vars(module):

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from lightning_forge.common.arguments import as_tuple, qualified_name, suggest
+from lightning_forge.common.arguments import as_tuple, suggest
+from lightning_forge.common.names import qualified_name
 
 Pattern = str | type[nn.Module]
 

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from lightning_forge.common.pytree import tree_leaves, tree_map_only
-from lightning_forge.compiler.sandbox import copy_arguments, random_state, sandbox
+from lightning_forge.common.randomness import RandomState
+from lightning_forge.compiler.sandbox import copy_arguments, devices_of, sandbox
 from lightning_forge.errors import CompileError
 
 Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -53,9 +54,9 @@ class Check:
                 _perturb([*self.module.parameters(), *_float_tensors(leaves)], noise)
             # The method may change its input in place, which a leaf does not allow.
             args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.clone, leaves)
-            before = random_state(self.module)
+            before = RandomState.now(devices_of(self.module))
             outputs = self._outputs(run(args, kwargs))
-            drew = any(not torch.equal(before[key], state) for key, state in random_state(self.module).items())
+            drew = RandomState.now(devices_of(self.module)).of_torch != before.of_torch
             if differentiable := [tensor for tensor in outputs.values() if tensor.requires_grad]:
                 with torch.autocast(differentiable[0].device.type, enabled=False):
                     torch.autograd.backward(differentiable, [_cotangent(each, generator) for each in differentiable])

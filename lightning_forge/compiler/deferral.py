@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_forge.common.edits import ABSENT, Edit, applied, apply
 from lightning_forge.common.pytree import tree_leaves, tree_map, tree_map_only
 from lightning_forge.compiler import internals
 from lightning_forge.compiler.kinds import is_lightning_module, is_metric
 from lightning_forge.compiler.pending import Pending, replace_everywhere
 
-_ABSENT: Any = object()
 _METRIC_METHODS = ("forward", "update", "compute", "reset")
 _METRIC_STATE = ("_update_count", "_forward_cache", "_computed")
 
@@ -31,7 +31,7 @@ class Queue:
     def __init__(self, copy: Callable[[Any], Any]) -> None:
         # A linked list, because Dynamo would recompile for each length of a real one.
         self.last: Any = None
-        self.hidden: list[tuple[dict[str, Any], str, Any]] = []
+        self.hidden: list[Edit] = []
         self.answers: list[tuple[weakref.ref[Pending], Any]] = []
         self._copy = copy
 
@@ -41,7 +41,7 @@ class Queue:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def flush(self) -> None:
         """Give metrics their state back, and make the calls."""
-        _restore(self.hidden)
+        self.unhide()
         calls = []
         while self.last is not None:
             self.last, *call = self.last
@@ -51,6 +51,11 @@ class Queue:
             value = stub.function(*args, **kwargs)
             if result is not None:
                 self.answers.append((weakref.ref(result), value))
+
+    def unhide(self) -> None:
+        """Give metrics their state back."""
+        hidden, self.hidden = self.hidden, []
+        apply(hidden)
 
     def settle(self, tree: Any) -> Any:
         """Return `tree` with real values for pending ones, and with tensors that outlive the graph's next run."""
@@ -167,41 +172,34 @@ class Deferral:
             mute: Drop what is logged.
         """
         queue = Queue(self._copy)
-        replaced: list[tuple[dict[str, Any], str, Any]] = []
-        with self._lock:
+        with self._lock, applied(self._stubs(queue, metrics, mute)):
             try:
-                for module, name, stub in self._stubs(queue, metrics, mute):
-                    replaced.append((vars(module), name, vars(module).get(name, _ABSENT)))
-                    vars(module)[name] = stub
                 if metrics == "later":
-                    self._hide_metric_state(queue)
+                    queue.hidden = apply(self._without_metric_state())
                 yield queue
             finally:
-                _restore(queue.hidden)
-                _restore(replaced)
+                queue.unhide()
 
-    def _stubs(self, queue: Queue, metrics: str, mute: bool) -> Iterator[tuple[nn.Module, str, object]]:
+    def _stubs(self, queue: Queue, metrics: str, mute: bool) -> Iterator[Edit]:
         for module in self._loggers:
             for name in ("log", "log_dict"):
-                yield module, name, _Later(queue, _ignore if mute else getattr(module, name))
+                yield vars(module), name, _Later(queue, _ignore if mute else getattr(module, name))
         for name, depth in self._appended.items():
             if isinstance(target := vars(self._module).get(name), list | dict | collections.deque):
-                yield self._module, name, _Collector(queue, target, depth)
+                yield vars(self._module), name, _Collector(queue, target, depth)
         for metric in self.metrics if metrics != "traced" else ():
             for name in _METRIC_METHODS:
                 method, returns = getattr(metric, name), name in ("forward", "compute")
                 stub = _Later(queue, method, returns=returns) if metrics == "later" else _Stub(queue, method)
-                yield metric, name, _as_function(stub)
+                yield vars(metric), name, _as_function(stub)
 
-    def _hide_metric_state(self, queue: Queue) -> None:
+    def _without_metric_state(self) -> Iterator[Edit]:
         """Make tracing fail where a step reads state that lacks the updates that were put off."""
         for attributes in map(vars, self.metrics):
             for name in (*attributes.get("_defaults", ()), *_METRIC_STATE):
-                if name in attributes:
-                    queue.hidden.append((attributes, name, attributes.pop(name)))
+                yield attributes, name, ABSENT
             if "_defaults" in attributes:  # a metric hashes the states that are listed there
-                queue.hidden.append((attributes, "_defaults", attributes["_defaults"]))
-                attributes["_defaults"] = {}
+                yield attributes, "_defaults", {}
 
 
 def _as_function(stub: _Stub) -> Callable[..., Any]:
@@ -211,15 +209,6 @@ def _as_function(stub: _Stub) -> Callable[..., Any]:
 
 def _snapshot(tree: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), tree)
-
-
-def _restore(entries: list[tuple[dict[str, Any], str, Any]]) -> None:
-    while entries:
-        attributes, name, value = entries.pop()
-        if value is _ABSENT:
-            attributes.pop(name, None)
-        else:
-            attributes[name] = value
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:

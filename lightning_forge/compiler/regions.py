@@ -10,6 +10,7 @@ from torch import nn
 from lightning_forge.common.arguments import suggest
 from lightning_forge.common.blocks import repeated_blocks
 from lightning_forge.common.compiled import is_wrapper
+from lightning_forge.common.names import child_name
 from lightning_forge.common.selection import Pattern, outermost, select
 from lightning_forge.compiler import internals
 from lightning_forge.compiler.kinds import STEPS, is_lightning_module, is_metric, is_wrapper_with_hooks
@@ -62,7 +63,7 @@ def networks(module: nn.Module, path: str, used: Collection[str], eager: Collect
         target
         for name, child in module.named_children()
         if not is_metric(child) and next(child.parameters(), None) is not None
-        for target in _whole_or_parts(child, f"{path}.{name}".lstrip("."), used, eager)
+        for target in _whole_or_parts(child, child_name(path, name), used, eager)
     ]
 
 

@@ -3,15 +3,15 @@
 import collections
 import contextlib
 import copy
-import random
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+
+from lightning_forge.common.randomness import rewound
 
 _CONTAINERS = (list, dict, set, collections.deque)
 
@@ -39,29 +39,20 @@ def sandbox(module: nn.Module) -> Iterator[None]:
     """
     originals = [(vars(inner), dict(vars(inner))) for inner in module.modules()]
     copies: dict[int, Any] = {}
-    python_state, numpy_state, torch_states = random.getstate(), numpy.random.get_state(), random_state(module)
     try:
         for attributes, original in originals:
             attributes.update({name: _copy_state(value, copies) for name, value in original.items()})
-        yield
+        with rewound(devices_of(module)):
+            yield
     finally:
         for attributes, original in originals:
             attributes.clear()
             attributes.update(original)
-        random.setstate(python_state)
-        numpy.random.set_state(numpy_state)
-        for device, state in torch_states.items():
-            if device.type == "cpu":
-                torch.set_rng_state(state)
-            else:
-                torch.get_device_module(device).set_rng_state(state, device)
 
 
-def random_state(module: nn.Module) -> dict[torch.device, torch.Tensor]:
-    """Return the state of the default generator on the CPU and on each device of `module`."""
-    devices = {tensor.device for tensor in module.parameters() if tensor.device.type not in ("cpu", "meta")}
-    states = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
-    return {torch.device("cpu"): torch.get_rng_state(), **states}
+def devices_of(module: nn.Module) -> list[torch.device]:
+    """Return the devices that hold the parameters of `module`."""
+    return list(dict.fromkeys(tensor.device for tensor in module.parameters()))
 
 
 def _copy_tensor(tensor: torch.Tensor) -> torch.Tensor:

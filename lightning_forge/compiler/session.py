@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from lightning_forge.common.arguments import qualified_name
 from lightning_forge.common.compiled import stand_ins_of
+from lightning_forge.common.names import qualified_name
 from lightning_forge.compiler.cache import Cache
 from lightning_forge.compiler.graphs import Graphs
 from lightning_forge.compiler.method import CompiledMethod
@@ -60,7 +60,9 @@ class Session:
 
     def graphs_for(self, key: object) -> Graphs:
         """Return the compiled code that all methods with this key share."""
-        return self._graphs.setdefault(key, Graphs(self.settings))
+        if key not in self._graphs:
+            self._graphs[key] = Graphs(self.settings)
+        return self._graphs[key]
 
     @contextlib.contextmanager
     def check_in_progress(self) -> Iterator[None]:

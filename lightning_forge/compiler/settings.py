@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from lightning_forge.common import files
-from lightning_forge.common.arguments import choice, flag, import_object, suggest
+from lightning_forge.common.arguments import check_keywords, choice, flag, import_object
 from lightning_forge.common.selection import Pattern, as_patterns
 from lightning_forge.compiler import internals
 
@@ -61,10 +61,7 @@ class CompileSettings:
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         """Make settings from keyword arguments, naming the nearest setting for one that does not exist."""
-        names = [field.name for field in dataclasses.fields(cls)]
-        for name in arguments:
-            if name not in names:
-                raise TypeError(f"`{name}` is not a setting.{suggest(name, names)} Choose from {', '.join(names)}.")
+        check_keywords(arguments, cls)
         return cls(**arguments)
 
     @classmethod

@@ -2,12 +2,13 @@
 
 from lightning_forge.exporter.api import export_model, verify_export
 from lightning_forge.exporter.calls import check_example
+from lightning_forge.exporter.existing import verify_all
 from lightning_forge.exporter.exporting import export_all
+from lightning_forge.exporter.paths import check_paths, output_paths
 from lightning_forge.exporter.report import ExportReport
-from lightning_forge.exporter.settings import ExportSettings, check_paths, output_paths
+from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.swaps import portable_layers, register_swap
 from lightning_forge.exporter.trial import Preflight, check_destination, preflight
-from lightning_forge.exporter.verifying import verify_all
 
 __all__ = [
     "ExportReport",

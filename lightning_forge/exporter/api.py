@@ -7,10 +7,11 @@ from torch import nn
 
 from lightning_forge.common.files import PathLike
 from lightning_forge.exporter.calls import check_example
+from lightning_forge.exporter.existing import verify_all
 from lightning_forge.exporter.exporting import export_all
+from lightning_forge.exporter.paths import check_paths
 from lightning_forge.exporter.report import ExportReport
-from lightning_forge.exporter.settings import ExportSettings, check_paths
-from lightning_forge.exporter.verifying import verify_all
+from lightning_forge.exporter.settings import ExportSettings
 
 
 def export_model(

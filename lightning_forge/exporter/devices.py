@@ -7,14 +7,16 @@ import gc
 import itertools
 import re
 import sys
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import nn
 
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import diagnosis
+
+T = TypeVar("T")
 
 CPU = torch.device("cpu")
 
@@ -43,6 +45,16 @@ class Wanted:
         indices = [each.index for each in (device, run_device) if each.type == "cuda" and each.index is not None]
         current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         return cls(torch.device("cuda", indices[0] if indices else current), setting != "auto")
+
+    def run(self, work: Callable[[torch.device], T]) -> tuple[T, str | None]:
+        """Return `work(device)` and None or, if the GPU turns out to be unusable, `work(CPU)` and a note on why."""
+        try:
+            return work(self.device), None
+        except Exception as error:
+            if self.device.type == "cpu" or not is_unusable(error):
+                raise
+            note = self.fall_back(error)
+        return work(CPU), note  # outside the handler, whose traceback holds the GPU's memory
 
     def fall_back(self, error: Exception) -> str:
         """Return the note that says why the CPU verifies instead, or raise if the device is required."""

@@ -9,10 +9,11 @@ from collections.abc import Iterable
 
 import torch
 
+from lightning_forge.common.names import dtype_name
 from lightning_forge.exporter.formats import Runtime
+from lightning_forge.exporter.paths import format_of
 from lightning_forge.exporter.probes import Plan
 from lightning_forge.exporter.report import ExportReport
-from lightning_forge.exporter.settings import format_of
 from lightning_forge.exporter.verification import Verdict, input_specs
 
 
@@ -31,7 +32,7 @@ def report_of(path: str, plan: Plan, dtype: torch.dtype, runtime: Runtime, verdi
         format=format_of(path),
         provider=runtime.provider,
         method=str(plan.interface.target),
-        dtype=str(dtype).removeprefix("torch."),
+        dtype=dtype_name(dtype),
         inputs=input_specs(plan, dtype),
         outputs=verdict.outputs,
         errors=verdict.errors,

@@ -15,9 +15,10 @@ from lightning_forge.exporter.eager import Eager
 from lightning_forge.exporter.examples import gather
 from lightning_forge.exporter.explaining import explain
 from lightning_forge.exporter.formats import Job
+from lightning_forge.exporter.paths import format_of, output_paths, path_for
 from lightning_forge.exporter.probes import Need, Plan
 from lightning_forge.exporter.report import ExportReport
-from lightning_forge.exporter.settings import ExportSettings, format_of, output_paths, path_for
+from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.verification import Verdict, tolerance_for, verify
 
 
@@ -110,19 +111,15 @@ class _Attempt:
     def run(self) -> None:
         """Write and verify the file, on the CPU if the GPU turns out to be unusable."""
         self.written = None
-        try:
-            self._write_and_verify()
-            return
-        except Exception as error:
-            if self.job.device.type == "cpu" or not devices.is_unusable(error):
-                raise
-            self.fallback.append(self.wanted.fall_back(error))
-        self.job.device = devices.CPU
-        if self.format.TIED_TO_DEVICE:
-            self.written = None
-        self._write_and_verify()
+        _, note = self.wanted.run(self._write_and_verify)
+        if note is not None:
+            self.fallback.append(note)
+            self.wanted = devices.Wanted(devices.CPU, required=False)
 
-    def _write_and_verify(self) -> None:
+    def _write_and_verify(self, device: torch.device) -> None:
+        if device != self.job.device and self.format.TIED_TO_DEVICE:
+            self.written = None
+        self.job.device = device
         if self.written is None:
             with publishing.writing(self.path):
                 self.written = self.format.write(self.job, self.file, self._choose)

@@ -7,6 +7,7 @@ import os
 from typing import Any, Self
 
 from lightning_forge.common.files import PathLike, is_local, resolve
+from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter.swaps import Swap
 
@@ -92,7 +93,7 @@ class ExportReport:
         verdict = "matches" if self.passed else "DOES NOT MATCH"
         lines = [
             f"{self.path} ({self.size_bytes / 1e6:.3g} MB) {verdict} {self.method} on {self.device} ({self.provider})",
-            f"{_listed(self.inputs)} -> {_listed(self.outputs)}",
+            f"{listing(self.inputs, 4)} -> {listing(self.outputs, 4)}",
         ]
         if self.errors:
             worst = max(self.errors.values())
@@ -100,9 +101,9 @@ class ExportReport:
         if self.errors and self.latency_ms is not None and self.eager_latency_ms is not None:
             lines[-1] += f"; {self.latency_ms:.3g} ms a call, eager {self.eager_latency_ms:.3g} ms"
         if self.swaps:
-            lines.append(f"swapped {_listed(self.swaps, 1)}")
+            lines.append(f"swapped {listing(self.swaps, 1)}")
         if self.limits:
-            lines.append(f"requires {_listed(self.limits)}")
+            lines.append(f"requires {listing(self.limits, 4)}")
         return "\n  ".join([*lines, *self.failures[:3], *self.notes])
 
     def to_dict(self) -> dict[str, Any]:
@@ -135,8 +136,3 @@ class ExportReport:
         values["errors"] = {name: math.inf if error is None else error for name, error in data["errors"].items()}
         frozen: dict[str, Any] = {key: tuple(each) if isinstance(each, list) else each for key, each in values.items()}
         return cls(**frozen)
-
-
-def _listed(items: tuple[object, ...], most: int = 4) -> str:
-    more = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(map(str, items[:most])) + more

@@ -6,15 +6,15 @@ that would go on using the original.
 
 import contextlib
 import gc
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_forge.common.compiled import uncompiled
+from lightning_forge.common.names import child_name
+from lightning_forge.common.randomness import rewound
 from lightning_forge.exporter import internals, trees
 
 _SMALL = 1 << 14
@@ -85,7 +85,7 @@ def watch(module: nn.Module) -> Callable[[], list[str]]:
 
     def marks() -> dict[str, tuple[Any, int]]:
         return {
-            f"{prefix}.{name}".lstrip("."): (value, internals.writes(value) if isinstance(value, Tensor) else 0)
+            child_name(prefix, name): (value, internals.writes(value) if isinstance(value, Tensor) else 0)
             for prefix, child in module.named_modules()
             for holder in (vars(child), child._parameters, child._buffers)
             for name, value in holder.items()
@@ -108,7 +108,7 @@ def watch(module: nn.Module) -> Callable[[], list[str]]:
 def borrowed(module: nn.Module) -> Iterator[nn.Module]:
     """Give the plain, eager model in eval mode, outside autocast and autograd. Restores it and the random states."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_random_states_kept())
+        stack.enter_context(rewound([torch.device("cuda")] if torch.cuda.is_initialized() else []))
         stack.enter_context(_old_objects_frozen())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
@@ -169,18 +169,6 @@ def _old_objects_frozen() -> Iterator[None]:
             gc.freeze()
             stack.callback(gc.unfreeze)
         yield
-
-
-@contextlib.contextmanager
-def _random_states_kept() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices, device_type="cuda"):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def _holders(module: nn.Module) -> Iterator[Any]:

@@ -69,10 +69,11 @@ def resolve_targets(module: nn.Module, settings: ExportSettings) -> list[Target]
 def _default(owner: nn.Module, owner_name: str, key: str) -> Target | None:
     if callable(getattr(owner, "forward_for_export", None)):
         return Target(key, owner, owner_name, "forward_for_export")
-    return Target(key, owner, owner_name, "forward") if _has_forward(owner) else None
+    return Target(key, owner, owner_name, "forward") if has_forward(owner) else None
 
 
-def _has_forward(module: nn.Module) -> bool:
+def has_forward(module: nn.Module) -> bool:
+    """Whether `module` has a `forward` of its own."""
     # Under DDP and its like, Lightning leaves the class's own method on the instance.
     if "forward" in vars(module) and getattr(module.forward, "__func__", None) is not type(module).forward:
         return True
@@ -87,7 +88,7 @@ def _named(module: nn.Module, path: str, argument: str, key: str) -> Target:
         if found is not None:
             owner = unwrap(found)
         elif depth == len(parts) - 1 and part in dir(owner) and callable(getattr(owner, part)):
-            if part == "forward" and not _has_forward(owner):
+            if part == "forward" and not has_forward(owner):
                 break
             return Target(key, owner, ".".join(parts[:-1]), part)
         else:

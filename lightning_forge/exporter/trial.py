@@ -12,7 +12,8 @@ from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices, formats, publishing, resources
 from lightning_forge.exporter.calls import Observed
 from lightning_forge.exporter.exporting import drafts
-from lightning_forge.exporter.settings import ExportSettings, format_of, output_paths
+from lightning_forge.exporter.paths import format_of, output_paths
+from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.weightless import trace_without_weights
 
 LARGE_BYTES = 2 * 10**9

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from lightning_forge.common.names import dtype_name
 from lightning_forge.exporter import compare, devices, diagnosis
 from lightning_forge.exporter.formats import Runtime
 from lightning_forge.exporter.interface import Tensors
@@ -90,7 +91,7 @@ def _compare(
         if compare.is_inexact(want) and dtype != reference:
             allowed.add(torch.promote_types(dtype, torch.complex64) if want.is_complex() else dtype)
         if want.shape != got.shape or got.dtype not in allowed:
-            found, wanted = (f"{_dtype_name(each.dtype)}{list(each.shape)}" for each in (got, want))
+            found, wanted = (f"{dtype_name(each.dtype)}{list(each.shape)}" for each in (got, want))
             failures.append(Failure(f"On {label}, `{name}` is {found} in the file, but {wanted} in the model.", probe))
             continue
         error = compare.error_of(want, got)
@@ -138,7 +139,7 @@ def _output_specs(plan: Plan, probes: list[Probe], dtypes: list[torch.dtype]) ->
             history[0] if len(set(history)) == 1 else followed.get(history, f"{name}_dim{axis}")
             for axis, history in enumerate(histories)
         )
-        specs.append(TensorSpec(name, _dtype_name(dtype), tuple(sizes)))
+        specs.append(TensorSpec(name, dtype_name(dtype), tuple(sizes)))
     return tuple(specs)
 
 
@@ -147,12 +148,8 @@ def input_specs(plan: Plan, dtype: torch.dtype) -> tuple[TensorSpec, ...]:
     return tuple(
         TensorSpec(
             name,
-            _dtype_name(dtype if tensor.is_floating_point() else tensor.dtype),
+            dtype_name(dtype if tensor.is_floating_point() else tensor.dtype),
             tuple(plan.axes.names.get((name, axis), size) for axis, size in enumerate(tensor.shape)),
         )
         for name, tensor in plan.probes[0].tensors.items()
     )
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -14,7 +14,8 @@ from lightning_forge.exporter.examples import ExampleError, Examples, gather
 from lightning_forge.exporter.formats import Job
 from lightning_forge.exporter.interface import Tensors
 from lightning_forge.exporter.invent import resized
-from lightning_forge.exporter.settings import ExportSettings, format_of
+from lightning_forge.exporter.paths import format_of
+from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.swaps import portable_layers
 
 

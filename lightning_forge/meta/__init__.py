@@ -3,7 +3,6 @@
 from lightning_forge.meta.context import is_meta_init, meta_init
 from lightning_forge.meta.materialization import INITS, Materialization, is_on_meta_device, materialize
 from lightning_forge.meta.report import MetaInitReport
-from lightning_forge.meta.resets import record_resets
 
 __all__ = [
     "INITS",
@@ -13,5 +12,4 @@ __all__ = [
     "is_on_meta_device",
     "materialize",
     "meta_init",
-    "record_resets",
 ]

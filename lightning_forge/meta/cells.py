@@ -88,6 +88,13 @@ def read_of(tensor: Tensor) -> Read:
     return Read(constant(copy), Geometry.of(copy))
 
 
+def value_on(tensor: Tensor, storage: UntypedStorage) -> Tensor:
+    """What a deferred tensor shows, given the real contents of its storage."""
+    value = Geometry.of(tensor).over(storage)
+    internals.copy_lazy_signs(tensor, value)
+    return value
+
+
 def constant(tensor: Tensor) -> Version:
     """A version that takes over the storage of a real tensor."""
     return Version(Constant(tensor.untyped_storage(), Geometry.of(tensor)))

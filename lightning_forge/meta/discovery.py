@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_forge.common.names import child_name
 from lightning_forge.meta import internals
 
 _MAX_DEPTH = 12
@@ -50,21 +51,16 @@ def held_tensors(root: nn.Module, *, deep: bool = True) -> dict[int, Held]:
             for place in internals.own_slots(module) if is_state else (vars(module),):
                 for key, value in place.items():
                     if issubclass(type(value), Tensor):
-                        held = found.setdefault(id(value), Held(value, join(prefix, key), is_state))
+                        held = found.setdefault(id(value), Held(value, child_name(prefix, key), is_state))
                         held.places.append((place, key))
                         held.modules.append(module)
     if not deep:
         return found
-    starts = [(join(prefix, key), value) for prefix, module in modules for key, value in _attributes(module)]
+    starts = [(child_name(prefix, key), value) for prefix, module in modules for key, value in _attributes(module)]
     starts += [(held.name, vars(held.tensor)) for held in found.values()]
     for name, tensor in _reachable(root, starts, {id(module) for _, module in modules} | set(found)):
         found[id(tensor)] = Held(tensor, name, is_state=False)
     return found
-
-
-def join(prefix: str, name: str) -> str:
-    """The name of something inside the submodule `prefix`."""
-    return f"{prefix}.{name}" if prefix else name
 
 
 def _attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:

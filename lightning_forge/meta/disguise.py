@@ -154,9 +154,7 @@ class Disguise(TorchFunctionMode):
         with internals.plain_torch():
             if not isinstance(tensor, Tensor) or not (cell := cells.cell_of(tensor)):
                 return tensor
-            value = Geometry.of(tensor).over(observe([cell.version], self._recorder.cache, own=False)[0])
-            internals.copy_lazy_signs(tensor, value)
-            return value
+            return cells.value_on(tensor, observe([cell.version], self._recorder.cache, own=False)[0])
 
     def _with_device(self, function: Function, args: Arguments, kwargs: Options) -> Any:
         if name_of(function) == "new" and isinstance(args[-1], Tensor) and len(args) == 2:

@@ -23,7 +23,9 @@ def run_now(
         for group, own in ((read, False), (list(written), True)):
             if group:
                 storages |= dict(zip(group, observe([cell.version for cell in group], cache, own=own), strict=True))
-        values = {id(tensor): _value(tensor, storages[cell]) for tensor in tensors if (cell := cells.cell_of(tensor))}
+        values = {
+            id(tensor): cells.value_on(tensor, storages[cell]) for tensor in tensors if (cell := cells.cell_of(tensor))
+        }
         if is_random(op) and (generator := generator_of(args, kwargs) or streams.default_generator(device)):
             streams.settle(generator, state_at)
     args, kwargs = map_arguments(lambda value: values.get(id(value), value), (args, kwargs))
@@ -37,12 +39,6 @@ def run_now(
         cell.version = Version(Constant(storages[cell], geometry))
     originals = {id(values[id(tensor)]): tensor for tensor in tensors if id(tensor) in values}
     return map_arguments(lambda value: originals.get(id(value), _as_result(value, tensors, storages)), result)
-
-
-def _value(tensor: Tensor, storage: torch.UntypedStorage) -> Tensor:
-    value = Geometry.of(tensor).over(storage)
-    internals.copy_lazy_signs(tensor, value)
-    return value
 
 
 def _as_result(value: Any, inputs: list[Tensor], storages: dict[cells.Cell, torch.UntypedStorage]) -> Any:

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_forge.common.names import listing
 from lightning_forge.common.weights import WeightSource, match_keys
 from lightning_forge.errors import MaterializeError
 from lightning_forge.meta import cells, discovery, internals
 from lightning_forge.meta.context import meta_init, not_recording
 from lightning_forge.meta.graph import Geometry, Index, Output, Stored, Version
-from lightning_forge.meta.report import listing
 
 _EXTRA_STATE = "_extra_state"
 

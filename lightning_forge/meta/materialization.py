@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_forge.common.arguments import choice, flag, float_dtype
 from lightning_forge.common.files import PathLike, as_path
+from lightning_forge.common.names import listing
 from lightning_forge.common.weights import WeightsError, open_weights
 from lightning_forge.errors import MaterializeError
 from lightning_forge.meta import cells, conversion, discovery, internals, origins, resets, streams
@@ -22,7 +23,7 @@ from lightning_forge.meta.graph import Version
 from lightning_forge.meta.loading import Loader
 from lightning_forge.meta.progress import Progress
 from lightning_forge.meta.replay import Replay, state_at
-from lightning_forge.meta.report import MetaInitReport, listing
+from lightning_forge.meta.report import MetaInitReport
 
 M = TypeVar("M", bound=nn.Module)
 OnTensor = Callable[[str, Tensor], Tensor | None]

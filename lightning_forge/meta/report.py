@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from lightning_forge.common.names import listing
+
 
 @dataclasses.dataclass(frozen=True)
 class MetaInitReport:
@@ -45,8 +47,3 @@ class MetaInitReport:
             "not recorded, so initialized by reset_parameters": self.reset,
         }
         return "\n".join(lines + [f"  {note}: {listing(names, 5)}" for note, names in notes.items() if names])
-
-
-def listing(names: tuple[str, ...] | list[str], limit: int = 20) -> str:
-    """Up to `limit` names, and how many more there are."""
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

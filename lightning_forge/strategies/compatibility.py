@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+from lightning_forge.errors import StrategyError
+
 
 @dataclasses.dataclass(frozen=True)
 class Abilities:
@@ -78,6 +80,15 @@ def stock_abilities(strategy: Any) -> Abilities:
         if cls.__module__.startswith(("lightning.pytorch.", "pytorch_lightning.")) and cls.__name__ in _STOCK:
             return _STOCK[cls.__name__]
     return UNKNOWN
+
+
+def check_arguments_for_compile(strategy: Any) -> None:
+    """Raise `StrategyError` if the strategy can compile, but not with the arguments that it was given."""
+    if getattr(strategy, "kwargs", {}).get("use_orig_params") is False:
+        raise StrategyError(
+            "`Compile` does not work with FSDP's `use_orig_params=False`: Dynamo skips modules whose parameters "
+            "are flattened, so nothing would be compiled. Use `use_orig_params=True`, the default."
+        )
 
 
 def compatibility_table() -> str:

@@ -8,8 +8,6 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_state_dict_hooks")
 _LOAD_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
@@ -58,9 +56,3 @@ def rebuilt_attributes(
         hooks = attributes[kind].items()
         attributes[kind] = collections.OrderedDict((key, hook) for key, hook in hooks if keep_hook(hook))
     return attributes
-
-
-def local_window(tensor: DTensor) -> tuple[slice, ...]:
-    """Return the part of the full tensor that this rank holds."""
-    shape, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
-    return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from lightning_forge.compiler import CompileSettings
-from lightning_forge.errors import StrategyError
 from lightning_forge.strategies import compatibility, gathering
 
 
@@ -79,10 +78,5 @@ class ForgeStrategyMixin:
         finish()
 
     def _forge_compile_settings(self, settings: CompileSettings) -> CompileSettings:
-        """Add the strategy's own settings to the user's, or raise `StrategyError`."""
-        if getattr(self, "kwargs", {}).get("use_orig_params") is False:
-            raise StrategyError(
-                "`Compile` does not work with FSDP's `use_orig_params=False`: Dynamo skips modules whose parameters "
-                "are flattened, so nothing would be compiled. Use `use_orig_params=True`, the default."
-            )
+        """Add the strategy's own settings to the user's."""
         return settings

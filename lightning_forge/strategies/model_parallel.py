@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 import lightning.pytorch as pl
@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_forge.common.arguments import flag, float_dtype
+from lightning_forge.common.edits import applied
 from lightning_forge.common.selection import as_patterns
 from lightning_forge.errors import StrategyError
 from lightning_forge.strategies import ranks, scalars
@@ -125,7 +126,8 @@ class FullyShard(ForEitherNamespace, _Parent):
             self._forge_before_sharding(module)
             self.forge_shard(module)
         vars(self.precision_plugin)["clip_grad_by_norm"] = _clip_by_norm
-        with _as_if_configured(module):
+        # The parent refuses a module without `configure_model`, where its sharding would be.
+        with applied([(vars(module), "configure_model", lambda: None)]):
             super().setup(trainer)
         scalars.average_gradients(module, self.device_mesh["data_parallel"].get_group(), self._hooks)
 
@@ -197,20 +199,6 @@ class ForgeModelParallelStrategy(FullyShard, ModelParallelStrategy):
 
 def _is_sharded(module: nn.Module) -> bool:
     return isinstance(module, FSDPModule) or root_of(module) is not None
-
-
-@contextlib.contextmanager
-def _as_if_configured(module: nn.Module) -> Iterator[None]:
-    """The parent's `setup` refuses a module without `configure_model`, where its sharding would be."""
-    attributes = vars(module)
-    previous = attributes.get("configure_model")
-    attributes["configure_model"] = lambda: None
-    try:
-        yield
-    finally:
-        del attributes["configure_model"]
-        if previous is not None:
-            attributes["configure_model"] = previous
 
 
 def _clip_by_norm(optimizer: Optimizer, clip_val: float) -> None:

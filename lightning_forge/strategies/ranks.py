@@ -5,19 +5,17 @@ All of it runs over a gloo group of its own with a long timeout, so that waiting
 
 import contextlib
 import datetime
-import pickle
-import random
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from lightning_forge.common.randomness import RandomState
 from lightning_forge.errors import ForgeError
 
 T = TypeVar("T")
@@ -78,30 +76,16 @@ def _exchange(group: Any, value: object) -> list[Any]:
 @contextlib.contextmanager
 def one_random_state(device: torch.device) -> Iterator[None]:
     """Draw rank zero's random numbers on every rank. A rank that had another state gets it back afterwards."""
-    own = _random_state(device)
+    own = RandomState.now([device])
     shared = on_rank_zero(lambda: own)
     if shared == own:
         yield
         return
-    _set_random_state(shared, device)
+    shared.restore([device])
     try:
         yield
     finally:
-        _set_random_state(own, device)
-
-
-def _random_state(device: torch.device) -> bytes:
-    on_device = torch.cuda.get_rng_state(device).numpy() if device.type == "cuda" else None
-    return pickle.dumps((torch.get_rng_state().numpy(), on_device, random.getstate(), np.random.get_state()))
-
-
-def _set_random_state(state: bytes, device: torch.device) -> None:
-    on_cpu, on_device, in_python, in_numpy = pickle.loads(state)
-    torch.set_rng_state(torch.from_numpy(on_cpu))
-    if on_device is not None:
-        torch.cuda.set_rng_state(torch.from_numpy(on_device), device)
-    random.setstate(in_python)
-    np.random.set_state(in_numpy)
+        own.restore([device])
 
 
 def copy_from_rank_zero(module: nn.Module, device: torch.device) -> None:

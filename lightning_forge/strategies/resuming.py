@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_forge.errors import StrategyError
-from lightning_forge.strategies import internals
+from lightning_forge.meta.internals import local_index
 
 
 def load_full_checkpoint(strategy: Any, path: Any, weights_only: bool | None = None) -> dict[str, Any] | None:
@@ -51,5 +51,5 @@ def _slice_like(value: Any, like: Any, *, copy: bool = False) -> Any:
         return value
     if not isinstance(like, DTensor) or value.shape != like.shape:
         return value.clone() if copy else value
-    local = value[internals.local_window(like)].to(like.device if copy else "cpu", copy=copy)
+    local = value[local_index(like)].to(like.device if copy else "cpu", copy=copy)
     return DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())

@@ -84,14 +84,16 @@ class StrategySupport:
         is_slow = self.is_sharded and plan.init == "exact" and plan.draws and plan.parameters > _MANY_PARAMETERS
         if is_slow and self._strategy.is_global_zero:
             warnings.warn(
-                f'With `init="exact"` every rank draws all {plan.parameters / 1e9:.1f}B parameters to keep its share. '
-                '`MetaInit(init="fast")` draws only the share, from the same distributions.',
+                f'`init="exact"` is slow for {plan.parameters / 1e9:.1f}B parameters: a rank draws on one thread, and '
+                "draws whole tensors for any initializer but `normal_` and `uniform_`. "
+                '`MetaInit(init="fast")` draws its share on all threads, from the same distributions.',
                 ForgeWarning,
                 stacklevel=1,
             )
 
     def compile_settings(self, settings: CompileSettings) -> CompileSettings:
         """Return the settings to use under this strategy, or raise `StrategyError`."""
+        compatibility.check_arguments_for_compile(self._strategy)
         settings = self._answers._forge_compile_settings(settings)
         regions = self._answers.forge_regions()
         if not regions:

@@ -9,8 +9,8 @@ from torch import nn
 
 from lightning_forge import ExportError, ForgeWarning, export_model, verify_export
 from lightning_forge.exporter import ExportSettings, check_destination, export_all, verify_all
+from lightning_forge.exporter.bounds import BoundsCheck
 from lightning_forge.exporter.devices import Wanted
-from lightning_forge.exporter.eager import BoundsCheck
 from lightning_forge.exporter.formats import onnx_runtime, pt2
 from tests.exporter.models import assert_matches, every_format, mlp, module_of, rows
 

@@ -1,6 +1,7 @@
 """What each format's file holds, and what it does not."""
 
 import dataclasses
+import functools
 import sys
 import zipfile
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import nn
 from lightning_forge import ExportError, ExportReport, export_model, verify_export
 from lightning_forge.exporter import formats
 from tests.exporter.models import assert_matches, every_format, mlp, module_of, rows, run_file
-from tests.exporter.zoo import ZOO
+from tests.exporter.zoo import ZOO, Steps
 from tests.helpers import ROOT, run_python
 
 ALONE = """
@@ -229,6 +230,22 @@ def test_recurrent_layers_take_any_length_in_every_export_of_a_process(name):
         assert_matches(path, model, **make(4, 13))
     if "lstm" in name:
         assert onnx.load("m.onnx").graph.output[0].type.tensor_type.shape.dim[1].dim_param
+
+
+@pytest.mark.parametrize(
+    ("kind", "written", "refusal"),
+    [(nn.RNN, ["m.pt"], "fixes the axis"), (functools.partial(nn.LSTM, proj_size=3), ["m.pt", "m.pt2"], "not written")],
+    ids=["rnn", "projected_lstm"],
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_other_recurrent_layers_take_any_length_or_are_refused(kind, written, refusal):
+    model, free = Steps(kind(4, 6, batch_first=True)), {"x": [0, 1]}
+    export_model(model, written, torch.randn(3, 5, 4), dynamic=free)
+    for path in written:
+        assert_matches(path, model, torch.randn(2, 9, 4))
+    with pytest.raises(ExportError, match=refusal):
+        export_model(model, "m.onnx", torch.randn(3, 5, 4), dynamic=free)
+    assert not Path("m.onnx").exists()
 
 
 def test_a_packed_batch_is_as_long_as_its_longest_row():

@@ -14,7 +14,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from lightning_forge import MaterializeError, materialize, meta_init
 from lightning_forge.common import memory
 from lightning_forge.common.weights import WeightSource
-from lightning_forge.meta import record_resets, replay, slicing
+from lightning_forge.meta import replay, slicing
+from lightning_forge.meta.resets import record_resets
 from tests.meta.oracle import deferred, eager
 from tests.meta.test_materialization import on_meta
 

@@ -8,6 +8,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from lightning_forge.meta.internals import local_index
 from lightning_forge.strategies import internals
 
 
@@ -22,7 +23,7 @@ def test_fsdp2s_class_and_slices(second_of_two_ranks):
     layer = fully_shard(nn.Linear(3, 5), mesh=second_of_two_ranks)
     assert type(layer) is not nn.Linear
     assert internals.class_before_sharding(layer) is nn.Linear
-    assert internals.local_window(layer.weight) == (slice(3, 5), slice(0, 3))
+    assert local_index(layer.weight) == (slice(3, 5), slice(0, 3))
 
 
 @pytest.mark.usefixtures("second_of_two_ranks")

@@ -1,4 +1,6 @@
+import warnings
 from functools import partial
+from unittest import mock
 
 import pytest
 import pytorch_lightning
@@ -6,6 +8,7 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lightning_forge import Compile, Export, ForgeModelParallelStrategy, MetaInit
+from lightning_forge.strategies import support
 from tests.strategies import models
 from tests.strategies.runs import (
     all_three,
@@ -78,6 +81,18 @@ def test_ranks_with_different_seeds_start_from_rank_zeros_model(two_ranks, model
 def test_fast_gives_the_weights_of_one_process(two_ranks):
     runs = two_ranks.run(fit, "forge_fsdp2", [MetaInit(init="fast")])
     assert_same_training(runs, eager(models.CallsChild, MetaInit(init="fast"))[0])
+
+
+def advice_as_if_large(init):
+    with mock.patch.object(support, "_MANY_PARAMETERS", 10), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit("forge_fsdp2", [MetaInit(init=init)], max_steps=1)
+    return sum('`MetaInit(init="fast")`' in str(each.message) for each in caught)
+
+
+def test_a_large_model_in_exact_mode_is_advised_to_use_fast_once(two_ranks):
+    assert two_ranks.run(advice_as_if_large, "exact") == [1, 0]
+    assert two_ranks.run(advice_as_if_large, "fast") == [0, 0]
 
 
 def test_the_precision_policy_changes_what_is_computed(two_ranks):

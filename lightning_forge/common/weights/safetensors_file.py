@@ -6,6 +6,7 @@ import json
 import safetensors.torch
 import torch
 
+from lightning_forge.common.names import listing
 from lightning_forge.common.weights.raw import RawFile
 from lightning_forge.common.weights.source import Contents
 
@@ -33,8 +34,7 @@ def read_safetensors(file: RawFile) -> Contents:
             cut_off.append(key)
         contents.tensors[key] = file.entry(layout, data_start + begin)
     if cut_off:
-        more = f" and {len(cut_off) - 10} more" if len(cut_off) > 10 else ""
-        raise EOFError(f"the file is truncated, and lacks the data of {', '.join(cut_off[:10])}{more}")
+        raise EOFError(f"the file is truncated, and lacks the data of {listing(cut_off, 10)}")
     return contents
 
 

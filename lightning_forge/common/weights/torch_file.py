@@ -10,6 +10,7 @@ import torch
 
 from lightning_forge.common.pytree import tree_leaves, tree_map_only
 from lightning_forge.common.weights.raw import RawFile
+from lightning_forge.common.weights.refused import holds_refused, skipping_refused
 from lightning_forge.common.weights.source import Contents, Entry
 
 _STATE_KEYS = ("state_dict", "model_state_dict", "model", "module")
@@ -19,17 +20,20 @@ def read_torch_file(file: RawFile) -> Contents:
     if file.size < 4:
         raise EOFError("the file is empty or truncated")
     if file.read_bytes(0, 2) != b"PK":  # the format of torch 1.5 and earlier has no index, so it is loaded whole
-        return in_memory(_state_dict(_load(file, "cpu", skip=[])))
+        return in_memory(_state_dict(_load(file, "cpu")))
     offsets = _record_offsets(file)
-    file.file.seek(0)
-    unknown = torch.serialization.get_unsafe_globals_in_checkpoint(file.file)
+    with skipping_refused(file.file):
+        return _read_archive(file, offsets)
+
+
+def _read_archive(file: RawFile, offsets: set[int]) -> Contents:
     try:
-        state = _state_dict(_load(file, "meta", unknown))
+        state = _state_dict(_load(file, "meta"))
     except (NotImplementedError, AssertionError):  # quantized tensors, or an archive that was packed again
-        return in_memory(_state_dict(_load(file, "cpu", unknown)))
+        return in_memory(_state_dict(_load(file, "cpu")))
     tensors = [leaf for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor)]
     if not all(_is_plain(tensor) and _offset(tensor) in offsets for tensor in tensors):
-        return in_memory(_state_dict(_load(file, "cpu", unknown)))
+        return in_memory(_state_dict(_load(file, "cpu")))
 
     def entry(tensor: torch.Tensor) -> Entry:
         return file.entry(tensor.detach(), _offset(tensor))
@@ -50,20 +54,9 @@ def in_memory(state: Mapping[str, Any]) -> Contents:
     )
 
 
-class _Skipped:
-    """Stands in for an object that `weights_only=True` refuses, such as a config among the hyperparameters."""
-
-    def __init__(self, *args: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        pass
-
-
-def _load(file: RawFile, device: str, skip: list[str]) -> Any:
+def _load(file: RawFile, device: str) -> Any:
     file.file.seek(0)
-    with torch.serialization.safe_globals([(_Skipped, name) for name in skip]):
-        return torch.load(file.file, map_location=device, weights_only=True)
+    return torch.load(file.file, map_location=device, weights_only=True)
 
 
 def _state_dict(loaded: Any) -> dict[str, Any]:
@@ -71,7 +64,7 @@ def _state_dict(loaded: Any) -> dict[str, Any]:
         loaded = next((loaded[key] for key in _STATE_KEYS if isinstance(loaded.get(key), Mapping)), loaded)
     if not isinstance(loaded, Mapping) or not any(isinstance(value, torch.Tensor) for value in loaded.values()):
         raise ValueError("it holds no state dict; save `module.state_dict()`, not the module")
-    refused = [key for key, value in loaded.items() if any(isinstance(leaf, _Skipped) for leaf in tree_leaves(value))]
+    refused = [key for key, value in loaded.items() if holds_refused(value)]
     if refused:
         raise ValueError(
             f"{', '.join(refused)} hold objects that `weights_only=True` refuses; if you trust the file, allow their "

@@ -66,8 +66,3 @@ def faker() -> Callable[[Tensor], Tensor]:
     """
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     return lambda tensor: FakeTensor(mode, tensor.detach(), torch.device("cpu")) if tensor.is_meta else tensor
-
-
-def is_fake(tensor: Tensor) -> bool:
-    """Whether `tensor` has no data."""
-    return isinstance(tensor, FakeTensor)

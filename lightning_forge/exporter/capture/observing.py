@@ -39,6 +39,11 @@ def has_example(module: nn.Module, inputs: object) -> bool:
     return inputs is not None or getattr(module, "example_input_array", None) is not None
 
 
+def needs_batches(module: nn.Module, settings: ExportSettings, inputs: object) -> bool:
+    """Whether only the steps can show what is exported, or with which inputs. A wrong name raises `ValueError`."""
+    return not resolve_targets(module, settings) or not has_example(module, inputs)
+
+
 def observe(
     module: nn.Module,
     settings: ExportSettings,

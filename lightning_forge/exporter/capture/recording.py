@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from lightning_forge.common.names import child_name
 from lightning_forge.exporter.calls import Call
-from lightning_forge.exporter.targets import Target, resolve_method
+from lightning_forge.exporter.targets import Target, has_forward
 
 
 class Place(NamedTuple):
@@ -44,7 +45,7 @@ class Recording:
         """Wrap the methods."""
         for place in self._named | set(map(Place, _outer_paths(self._module, ""))):
             owner = self._module.get_submodule(place.path)
-            if place.method != "forward" or _has_forward(owner):
+            if place.method != "forward" or has_forward(owner):
                 tap = _Tap(self, place, getattr(owner, place.method))
                 self._taps.append((vars(owner), place.method, vars(owner).get(place.method), tap))
                 vars(owner)[place.method] = tap
@@ -96,16 +97,9 @@ def _itself(method: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _has_forward(module: nn.Module) -> bool:
-    try:
-        return resolve_method(module, "forward") is not None
-    except ValueError:
-        return False
-
-
 def _outer_paths(module: nn.Module, path: str) -> Iterator[str]:
     """The model and its children, where a container that cannot be called gives way to what it holds."""
     yield path
-    if not path or not _has_forward(module):
+    if not path or not has_forward(module):
         for name, child in module.named_children():
-            yield from _outer_paths(child, f"{path}.{name}".lstrip("."))
+            yield from _outer_paths(child, child_name(path, name))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lightning_forge.exporter import state
 from lightning_forge.exporter.calls import Call
 from lightning_forge.exporter.capture import internals
+from lightning_forge.exporter.internals import is_fake
 from lightning_forge.exporter.swaps import Swaps, portable_layers
 
 _COPIED = (set, collections.deque, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -40,7 +41,7 @@ class Rehearsal:
                     if isinstance(value, _COPIED):
                         vars(child)[name] = copy.copy(value) if hasattr(value, "__len__") else copy.deepcopy(value)
             for parameter in self.module.parameters():
-                if not internals.is_fake(parameter):
+                if not is_fake(parameter):
                     stack.callback(setattr, parameter, "data", parameter.data)
             if not self._kernels_run:
                 stack.enter_context(portable_layers(self.module, self._swaps))
@@ -69,7 +70,7 @@ def with_data(call: Call) -> Call:
     """Give made-up values to the tensors of `call` that were computed from weights without data."""
 
     def filled(tensor: Tensor) -> Tensor:
-        if not internals.is_fake(tensor):
+        if not is_fake(tensor):
             return tensor
         return (torch.randn if tensor.is_floating_point() else torch.zeros)(tensor.shape, dtype=tensor.dtype)
 

@@ -14,7 +14,8 @@ from lightning_forge.exporter import devices, diagnosis, precision, state
 from lightning_forge.exporter.axes import Axes, Group
 from lightning_forge.exporter.interface import Interface, Tensors
 from lightning_forge.exporter.limits import Limit
-from lightning_forge.exporter.settings import ExportSettings, format_of
+from lightning_forge.exporter.paths import format_of
+from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.swaps import Swap, portable_layers
 
 # Given the limits that a trace assumed, returns those that the file is to check.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_forge.common.arguments import qualified_name
+from lightning_forge.common.names import qualified_name
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter.swaps.rules import Factory
 

@@ -9,7 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from lightning_forge.common.arguments import qualified_name, suggest
+from lightning_forge.common.arguments import suggest
+from lightning_forge.common.edits import applied
+from lightning_forge.common.names import qualified_name
 from lightning_forge.errors import ForgeWarning
 from lightning_forge.exporter.swaps import rules
 from lightning_forge.exporter.swaps.building import build
@@ -139,11 +141,7 @@ class _Swapper:
         return self.replacements[key]
 
     def _set(self, namespace: dict[str, Any], name: str, value: object) -> None:
-        if name in namespace:
-            self.undo.callback(namespace.__setitem__, name, namespace[name])
-        else:
-            self.undo.callback(namespace.pop, name, None)
-        namespace[name] = value
+        self.undo.enter_context(applied([(namespace, name, value)]))
 
 
 def _check_used(module: nn.Module, swaps: Mapping[Layer, Factory]) -> None:

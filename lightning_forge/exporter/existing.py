@@ -17,9 +17,10 @@ from lightning_forge.exporter import devices, diagnosis, evidence, formats, refe
 from lightning_forge.exporter.calls import Observed
 from lightning_forge.exporter.eager import Eager
 from lightning_forge.exporter.examples import gather
+from lightning_forge.exporter.paths import format_of, path_for
 from lightning_forge.exporter.probes import Plan
 from lightning_forge.exporter.report import ExportReport
-from lightning_forge.exporter.settings import ExportSettings, format_of, path_for
+from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.verification import tolerance_for, verify
 
 
@@ -66,14 +67,10 @@ def _verified(
         runtime = formats.opened(path, file, device, dtype)
         return evidence.report_of(path, plan, dtype, runtime, verify(runtime, plan, dtype, tolerance))
 
-    try:
-        return on(wanted.device)
-    except Exception as error:
-        if wanted.device.type == "cpu" or not devices.is_unusable(error):
-            raise
-        note = wanted.fall_back(error)
+    report, note = wanted.run(on)
+    if note is None:
+        return report
     diagnosis.warn(note)
-    report = on(devices.CPU)
     return dataclasses.replace(report, notes=(note, *report.notes))
 
 
