@@ -4,7 +4,6 @@ import collections
 import copy
 import csv
 import errno
-import multiprocessing
 import os
 import random
 import re
@@ -31,7 +30,7 @@ from tests.callbacks.export_models import (
     loader,
     token_loader,
 )
-from tests.helpers import make_trainer
+from tests.helpers import make_trainer, run_python
 
 
 class Busy(Steps):
@@ -270,24 +269,27 @@ def test_the_live_model_is_untouched():
     assert seen == [traits()]
 
 
-@pytest.mark.filterwarnings("ignore:.*use of fork.. may lead to deadlocks")  # the child uses no thread
+KILLED = """
+import os, sys
+from lightning_forge import Export
+from tests.callbacks.export_models import Classifier, loader
+from tests.helpers import make_trainer
+
+class Killed(Classifier):
+    def forward(self, x):
+        if not self.training:
+            os.kill(os.getpid(), int(sys.argv[1]))
+        return self.net(x)
+
+make_trainer(Export("m.pt2", preflight=False)).fit(Killed(), loader())
+"""
+
+
 @pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGTERM], ids=lambda each: each.name)
 def test_a_kill_during_the_export_leaves_the_weights_and_the_earlier_file(kill, tmp_path):
-    class Killed(Classifier):
-        def forward(self, x):
-            if not self.training:
-                os.kill(os.getpid(), kill)
-            return self.net(x)
-
-    def fit():
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        make_trainer(Export("m.pt2", preflight=False)).fit(Killed(), loader())
-
     (tmp_path / "m.pt2").write_text("earlier")
-    child = multiprocessing.get_context("fork").Process(target=fit, daemon=True)
-    child.start()
-    child.join()
-    assert child.exitcode == -kill
+    # Not a fork: a CUDA build of torch refuses a backward pass in one.
+    assert run_python("-c", KILLED, int(kill), check=False).returncode == -kill
     (saved,) = tmp_path.glob("*.ckpt")
     assert Classifier.load_from_checkpoint(saved).net[1].num_batches_tracked == 4
     assert (tmp_path / "m.pt2").read_text() == "earlier"
