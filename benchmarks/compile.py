@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 from benchmarks.harness import Row, emit, measure, save
 from lightning_forge import Compile
 
-ROUNDS, STEPS = 10, 4
+ROUNDS, STEPS = 40, 4  # with 10 rounds, two runs of one way can differ by several percent
 VOCABULARY, WIDTH, LENGTH = 512, 128, 64
 
 
