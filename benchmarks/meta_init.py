@@ -24,6 +24,7 @@ A 401M-parameter fp32 Llama on {THREADS} threads, each way in a process of its o
 include recording and reading every weight once, and leave out imports. The checkpoint is in the page cache. The
 recipe is the meta device, `to_empty` and `init_weights`. Memory is the peak that a run adds; its limit is 1.05 times
 the final weights plus the largest fp32 tensor. Scaling uses a narrow Llama, so that the cost per tensor shows.
+On a virtual machine the cost of fresh memory varies, which can change these ratios by half from one run to the next.
 """
 
 Build = Callable[[], torch.nn.Module]
