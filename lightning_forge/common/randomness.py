@@ -52,4 +52,4 @@ def rewound(devices: Iterable[torch.device] = ()) -> Iterator[None]:
 
 
 def _accelerators(devices: Iterable[torch.device]) -> list[torch.device]:
-    return [device for device in dict.fromkeys(devices) if device.type not in ("cpu", "meta")]
+    return [device for device in devices if device.type not in ("cpu", "meta")]

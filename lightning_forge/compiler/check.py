@@ -54,9 +54,10 @@ class Check:
                 _perturb([*self.module.parameters(), *_float_tensors(leaves)], noise)
             # The method may change its input in place, which a leaf does not allow.
             args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.clone, leaves)
-            before = RandomState.now(devices_of(self.module))
+            devices = devices_of(self.module)
+            before = RandomState.now(devices)
             outputs = self._outputs(run(args, kwargs))
-            drew = RandomState.now(devices_of(self.module)).of_torch != before.of_torch
+            drew = RandomState.now(devices).of_torch != before.of_torch
             if differentiable := [tensor for tensor in outputs.values() if tensor.requires_grad]:
                 with torch.autocast(differentiable[0].device.type, enabled=False):
                     torch.autograd.backward(differentiable, [_cotangent(each, generator) for each in differentiable])

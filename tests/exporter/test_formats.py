@@ -14,7 +14,7 @@ from torch import nn
 from lightning_forge import ExportError, ExportReport, export_model, verify_export
 from lightning_forge.exporter import formats
 from tests.exporter.models import assert_matches, every_format, mlp, module_of, rows, run_file
-from tests.exporter.zoo import ZOO, Steps
+from tests.exporter.zoo import ZOO
 from tests.helpers import ROOT, run_python
 
 ALONE = """
@@ -239,7 +239,7 @@ def test_recurrent_layers_take_any_length_in_every_export_of_a_process(name):
 )
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_other_recurrent_layers_take_any_length_or_are_refused(kind, written, refusal):
-    model, free = Steps(kind(4, 6, batch_first=True)), {"x": [0, 1]}
+    model, free = module_of(lambda self, x: self.net(x)[0], net=kind(4, 6, batch_first=True)), {"x": [0, 1]}
     export_model(model, written, torch.randn(3, 5, 4), dynamic=free)
     for path in written:
         assert_matches(path, model, torch.randn(2, 9, 4))

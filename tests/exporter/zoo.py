@@ -39,15 +39,6 @@ class Tagger(nn.Module):
         return self.head(self.recurrent(self.embedding(words))[0])
 
 
-class Steps(nn.Module):
-    def __init__(self, recurrent):
-        super().__init__()
-        self.recurrent = recurrent
-
-    def forward(self, x):
-        return self.recurrent(x)[0]
-
-
 class PackedTagger(Tagger):
     def forward(self, words, lengths):
         packed = pack_padded_sequence(self.embedding(words), lengths.cpu(), batch_first=True, enforce_sorted=False)

@@ -18,11 +18,7 @@ from lightning_forge.exporter.interface import Interface, on
 from lightning_forge.exporter.limits import REFUSAL
 
 _WHOLE = "."
-
-
 _READS = {"__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy", "__array__"}
-
-
 _LOOPS = {"unbind", "__len__"}  # iterating over a tensor unbinds it
 
 
