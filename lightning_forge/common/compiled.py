@@ -3,29 +3,20 @@
 import contextlib
 import inspect
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
 from torch._dynamo.eval_frame import DisableContext, OptimizedModule
 
 from lightning_forge.common.edits import ABSENT, Edit, applied, apply
+from lightning_forge.common.methods import MethodWrapper
 
 _WRAPPER_MARKS = ("_is_torch_compile", "_compile_kwargs")  # set on the wrapper, which passes them on to the module
 
 
-class StandIn:
-    """An instance attribute that takes the place of a module's method, and remembers what it covers."""
-
-    def __init__(self, module: nn.Module, name: str) -> None:
-        self.module, self.name = module, name
-        self.covered = vars(module).get(name)
-
-    def plain(self) -> Callable[..., Any]:
-        """Return the method as the module would have it without this object."""
-        if self.covered is not None:
-            return self.covered  # type: ignore[no-any-return]
-        return inspect.getattr_static(type(self.module), self.name).__get__(self.module)  # type: ignore[no-any-return]
+class CompiledWrapper(MethodWrapper):
+    """A method wrapper that this package's compiler has installed."""
 
 
 def is_wrapper(module: object) -> bool:
@@ -60,25 +51,23 @@ def strip(module: nn.Module) -> nn.Module:
 
 def strip_methods(module: nn.Module) -> None:
     """Undo for good what Lightning, `nn.Module.compile` and `torch.compile` did to the methods of `module` alone."""
-    apply([*_method_edits(module, stand_ins=False), *((vars(module), mark, ABSENT) for mark in _WRAPPER_MARKS)])
+    apply([*_method_edits(module, ours=False), *((vars(module), mark, ABSENT) for mark in _WRAPPER_MARKS)])
 
 
-def lift(stand_ins: Iterable[object]) -> list[StandIn]:
-    """Take those of `stand_ins` that are in place off their modules, and return them."""
-    candidates = [each for each in stand_ins if isinstance(each, StandIn)]
-    placed = [each for each in candidates if id(vars(each.module).get(each.name)) == id(each)]
-    apply([(vars(each.module), each.name, ABSENT if each.covered is None else each.covered) for each in placed])
-    return placed
+def uninstall(values: Iterable[object]) -> list[CompiledWrapper]:
+    """Take the wrappers among `values` off their modules, and return those that were in place."""
+    return [value for value in values if isinstance(value, CompiledWrapper) and value.uninstall()]
 
 
-def put_back(stand_ins: Iterable[StandIn]) -> None:
-    """Undo `lift`."""
-    apply([(vars(each.module), each.name, each) for each in stand_ins])
+def reinstall(wrappers: Iterable[CompiledWrapper]) -> None:
+    """Undo `uninstall`."""
+    for wrapper in wrappers:
+        wrapper.install()
 
 
-def stand_ins_of(module: nn.Module) -> list[StandIn]:
-    """Return the stand-ins on `module` and its submodules."""
-    return [value for child in module.modules() for value in vars(child).values() if isinstance(value, StandIn)]
+def wrappers_of(module: nn.Module) -> list[CompiledWrapper]:
+    """Return the wrappers on `module` and its submodules."""
+    return [value for child in module.modules() for value in vars(child).values() if isinstance(value, CompiledWrapper)]
 
 
 @contextlib.contextmanager
@@ -96,20 +85,20 @@ def _all_edits(module: nn.Module) -> Iterator[Edit]:
     for parent in module.modules():
         if isinstance(parent, OptimizedModule):
             continue
-        yield from _method_edits(parent, stand_ins=True)
+        yield from _method_edits(parent, ours=True)
         for name, child in parent._modules.items():
             if child is not None and is_wrapper(child):
                 yield parent._modules, name, unwrap(child)
 
 
-def _method_edits(module: nn.Module, *, stand_ins: bool) -> Iterator[Edit]:
+def _method_edits(module: nn.Module, *, ours: bool) -> Iterator[Edit]:
     attributes = vars(module)
     for name, value in attributes.items():
         if name == "_compiled_call_impl" and value is not None:  # nn.Module.compile()
             yield attributes, name, ABSENT
         elif name == "_compiler_ctx" and value is not None:  # Lightning's from_compiled()
             yield attributes, name, None
-        elif (plain := _peel(value, stand_ins=stand_ins)) is not value:
+        elif (plain := _peel(value, ours=ours)) is not value:
             from_class = plain is None or (
                 isinstance(plain, types.MethodType)
                 and plain.__self__ is module
@@ -122,14 +111,14 @@ def _decorator_edits(module: nn.Module) -> Iterator[Edit]:
     members = {name: value for cls in type(module).__mro__[::-1] for name, value in vars(cls).items()}
     for name, value in members.items():
         if _is_compiled_function(value) and name not in vars(module):
-            yield vars(module), name, types.MethodType(_peel(value, stand_ins=False), module)
+            yield vars(module), name, types.MethodType(_peel(value, ours=False), module)
 
 
-def _peel(value: Any, *, stand_ins: bool) -> Any:
+def _peel(value: Any, *, ours: bool) -> Any:
     """Return the function under any layers of compilation, or None where that is the class's own method."""
     while True:
-        if stand_ins and isinstance(value, StandIn):
-            value = value.covered
+        if ours and isinstance(value, CompiledWrapper):
+            value = value.shadowed
         elif _is_compiled_function(value):
             value = value._torchdynamo_orig_callable
             # Dynamo puts a frame of its own around what it would otherwise skip.

@@ -1,6 +1,7 @@
 """Local and fsspec paths, and writing files so that a reader sees the old content or the new, never a part."""
 
 import contextlib
+import logging
 import os
 import posixpath
 import uuid
@@ -30,7 +31,13 @@ def resolve(path: PathLike) -> tuple[fsspec.AbstractFileSystem, str]:
     if "://" not in text:  # fsspec would read `::` in a local name as a chain of URLs
         return LocalFileSystem(), os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
     filesystem, inner = fsspec.core.url_to_fs(text)
+    filesystem.invalidate_cache()  # a listing from earlier would hide what other clients have written since
     return filesystem, inner
+
+
+def absolute(path: str) -> str:
+    """Return a local path as an absolute one, and a URL as it is."""
+    return path if "://" in path else resolve(path)[1]
 
 
 def is_local(path: PathLike) -> bool:
@@ -46,6 +53,33 @@ def join_inside(folder: str, name: str) -> str:
     return f"{folder.rstrip('/')}/{name}"
 
 
+def make_folder(filesystem: fsspec.AbstractFileSystem, folder: str) -> None:
+    """Create a folder and its parents, but never a bucket."""
+    # A path in an object store starts with its bucket, which `makedirs` would create, and needs no folders.
+    if isinstance(filesystem, LocalFileSystem) or folder.startswith("/"):
+        filesystem.makedirs(folder, exist_ok=True)
+
+
+def move(filesystem: fsspec.AbstractFileSystem, source: str, target: str) -> None:
+    """Move one file over `target`. fsspec's own `mv` would read `[`, `*` and `?` in `source` as a pattern."""
+    if isinstance(filesystem, LocalFileSystem):
+        return os.replace(source, target)
+    try:
+        filesystem.cp_file(source, target)
+    except NotImplementedError:  # such as SFTP, whose `mv` is a plain rename
+        filesystem.mv(source, target)
+    else:
+        filesystem.rm_file(source)
+
+
+def remove_if_possible(filesystem: fsspec.AbstractFileSystem, path: str) -> None:
+    """Remove a file that is no longer needed. If that fails, it is left where it is."""
+    try:
+        filesystem.rm_file(path)
+    except OSError:
+        logging.getLogger(__name__).debug("%s was not removed.", path, exc_info=True)
+
+
 @contextlib.contextmanager
 def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
     """Open a temporary file beside `path` that replaces it when the block ends well. Creates missing folders."""
@@ -54,7 +88,7 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
     if local:
         target = os.path.realpath(target)  # write through a symbolic link, as open() does
     folder, name = os.path.split(target) if local else posixpath.split(target)
-    filesystem.makedirs(folder, exist_ok=True)
+    make_folder(filesystem, folder)
     temporary = f"{folder}/.{name[:64]}.{uuid.uuid4().hex[:12]}.partial"
     try:
         with open(temporary, "wb") if local else filesystem.open(temporary, "wb") as file:
@@ -62,13 +96,9 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
             if local:
                 file.flush()
                 os.fsync(file.fileno())
-        if local:
-            os.replace(temporary, target)
-        else:
-            filesystem.mv(temporary, target)
+        move(filesystem, temporary, target)
     except BaseException:
-        with contextlib.suppress(OSError):
-            filesystem.rm_file(temporary)
+        remove_if_possible(filesystem, temporary)
         raise
 
 
@@ -78,10 +108,9 @@ def check_writable(path: PathLike) -> None:
     if filesystem.isdir(target):
         raise IsADirectoryError(f"{os.fspath(path)} is a folder")
     folder = posixpath.dirname(target)
-    filesystem.makedirs(folder, exist_ok=True)
+    make_folder(filesystem, folder)
     probe = f"{folder}/.{uuid.uuid4().hex[:12]}.partial"
     try:
         filesystem.pipe_file(probe, b"\0")
     finally:
-        with contextlib.suppress(OSError):
-            filesystem.rm_file(probe)
+        remove_if_possible(filesystem, probe)

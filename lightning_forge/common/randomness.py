@@ -1,4 +1,4 @@
-"""Saving and restoring the default random generators of torch, Python and NumPy."""
+"""Saving and restoring the random generators of torch, Python and NumPy."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,15 +43,41 @@ class RandomState:
 
 
 @contextlib.contextmanager
-def rewound(devices: Iterable[torch.device] = ()) -> Iterator[None]:
-    """Forget whatever is drawn inside the block."""
+def rewound(devices: Iterable[torch.device] = (), generators: Iterable[Any] = ()) -> Iterator[None]:
+    """On exit, rewind the default generators, those of `devices`, and `generators`, which are of `GENERATORS`."""
     listed = list(devices)
     before = RandomState.now(listed)
+    states = [(generator, generator_state(generator)) for generator in generators]
     try:
         yield
     finally:
         before.restore(listed)
+        for generator, state in states:
+            _set_state(generator, state)
+
+
+def generator_state(generator: Any) -> bytes:
+    """Return the state of one of `GENERATORS`. That of `random.SystemRandom`, which has none, is empty."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, random.Random):
+        return b"" if isinstance(generator, random.SystemRandom) else pickle.dumps(generator.getstate())
+    if isinstance(generator, np.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    return pickle.dumps(generator.get_state(legacy=False))
+
+
+def _set_state(generator: Any, state: bytes) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = pickle.loads(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(pickle.loads(state))
+    elif state:
+        generator.setstate(pickle.loads(state))
 
 
 def _accelerators(devices: Iterable[torch.device]) -> list[torch.device]:
-    return [device for device in devices if device.type not in ("cpu", "meta")]
+    """Return the devices that have a generator of their own: CUDA, MPS, XPU and the like."""
+    return [device for device in devices if hasattr(getattr(torch, device.type, None), "get_rng_state")]

@@ -1,26 +1,29 @@
 """Reading sharded checkpoints from one process. Both formats hold pickles, so they are trusted input."""
 
+import contextlib
 import functools
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from lightning_forge.common.checkpoints.raw import open_without_read_ahead
+from lightning_forge.common.checkpoints.source import Contents, Index, StoredTensor
+from lightning_forge.common.checkpoints.torch_file import in_memory
 from lightning_forge.common.files import is_local, join_inside, resolve
-from lightning_forge.common.weights.source import Contents, Entry, Index
-from lightning_forge.common.weights.torch_file import in_memory
 
 
 def read_distributed_checkpoint(folder: str) -> Contents:
     """Read a `torch.distributed.checkpoint` folder, whatever number of ranks wrote it."""
-    reader = _reader(folder)
+    reader = FileSystemReader(folder)
+    reader.fs, reader.path = _AnyFileSystem(), folder
     metadata = reader.read_metadata()
     _check_files(folder, metadata.storage_data)
     reader.set_up_storage_reader(metadata, True)
@@ -35,7 +38,7 @@ def read_distributed_checkpoint(folder: str) -> Contents:
             continue
         if isinstance(item, TensorStorageMetadata):
             read = functools.partial(_read_slice, reader, name, item)
-            contents.tensors[name.removeprefix(prefix)] = Entry(item.size, item.properties.dtype, read)
+            contents.tensors[name.removeprefix(prefix)] = StoredTensor(item.size, item.properties.dtype, read)
         else:
             *parents, last = paths[name][bool(prefix) :] if name in paths else [name]
             place: Any = contents.extra
@@ -54,12 +57,16 @@ def read_deepspeed_checkpoint(folder: str) -> Contents:
     return in_memory(get_fp32_state_dict_from_zero_checkpoint(resolve(folder)[1]))
 
 
-def _reader(folder: str) -> FileSystemReader:
-    if is_local(folder):
-        return FileSystemReader(resolve(folder)[1])
-    from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader  # it has no public name
+class _AnyFileSystem(FileSystem):
+    """Reads local paths and fsspec URLs. torch's own reader for URLs is private, and reads far ahead."""
 
-    return FsspecReader(folder)
+    @contextlib.contextmanager
+    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
+        with open_without_read_ahead(path) as file:
+            yield file
+
+    def concat_path(self, path: Any, suffix: str) -> str:
+        return join_inside(path, os.fspath(suffix))
 
 
 def _check_files(folder: str, locations: dict[Any, Any]) -> None:
@@ -87,17 +94,19 @@ class _Destination(DefaultLoadPlanner):
         self.value = torch.load(value, weights_only=True)
 
 
-def _read_slice(reader: FileSystemReader, name: str, item: TensorStorageMetadata, index: Index) -> torch.Tensor:
+def _read_slice(
+    reader: FileSystemReader, name: str, item: TensorStorageMetadata, index: Index, out: torch.Tensor | None
+) -> torch.Tensor:
     padded: Sequence[slice] = [*index, *[slice(None)] * (len(item.size) - len(index))]
     ranges = [range(size)[part] for part, size in zip(padded, item.size, strict=True)]
-    sizes = torch.Size(max(0, part.stop - part.start) for part in ranges)
-    destination = _Destination()
-    destination.value = torch.empty(sizes, dtype=item.properties.dtype, device="cpu")
+    sizes = torch.Size(map(len, ranges))
+    result = torch.empty(sizes, dtype=item.properties.dtype, device="cpu") if out is None else out
     if sizes.numel():
+        destination = _Destination()
+        destination.value = result
         wanted = ChunkStorageMetadata(torch.Size(part.start for part in ranges), sizes)
         reader.read_data(LoadPlan(create_read_items_for_chunk_list(name, item, [wanted])), destination).wait()
-    result: torch.Tensor = destination.value[tuple(slice(None, None, part.step) for part in ranges)]
-    return result.contiguous()
+    return result
 
 
 def _read_object(reader: FileSystemReader, name: str) -> object:

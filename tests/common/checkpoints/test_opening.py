@@ -1,5 +1,6 @@
 import argparse
 import json
+import os
 import zipfile
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch.distributed import checkpoint as dcp
 
-from lightning_forge.common.weights import WeightsError, match_keys, open_weights, raw, torch_file
+from lightning_forge import ForgeWarning
+from lightning_forge.common.checkpoints import WeightsError, holds_refused, open_weights, raw, torch_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -71,16 +73,21 @@ def test_every_format_reads_back_whole_and_in_slices(kind, remote, tmp_path):
         torch.testing.assert_close({key: source.read(key) for key in source.shapes}, state(), rtol=0, atol=0)
         index = (slice(2, 6), slice(1, 3))
         assert torch.equal(source.read("a.weight", index), state()["a.weight"][index])
+        source.read("a.weight", index, out := torch.empty(3, 2, 4, dtype=torch.float64).permute(2, 1, 0))
+        assert torch.equal(out, state()["a.weight"][index].double())
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.permutations(range(3)), st.lists(st.slices(5).filter(lambda s: (s.step or 1) > 0), max_size=3))
+@pytest.mark.heavy
 def test_any_slice_of_any_layout(monkeypatch, order, index):
     monkeypatch.setattr(raw, "_BLOCK_BYTES", 32)
     tensor = torch.arange(216.0).view(6, 6, 6)[1:, 1:, 1:].permute(order)
     torch.save({"view": tensor}, "view.pt")
-    with open_weights("view.pt") as source:
-        assert torch.equal(source.read("view", tuple(index)), tensor[tuple(index)])
+    fsspec.filesystem("memory").put("view.pt", "memory://view.pt")
+    for path in ("view.pt", "memory://view.pt"):
+        with open_weights(path) as source:
+            assert torch.equal(source.read("view", tuple(index)), tensor[tuple(index)])
 
 
 def test_a_torch_file_is_read_lazily_with_ties_and_extra_state(monkeypatch):
@@ -146,20 +153,73 @@ def test_what_is_not_a_checkpoint():
             open_weights(path)
 
 
-KEYS = ["embed.weight", "blocks.0.fc.weight", "blocks.1.fc.weight"]
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda state: {"net": state},
+        lambda state: {"weights": state, "epoch": 3, "rng": torch.ones(2), "model": {"width": 4}},
+        lambda state: {"G": state, "optimizer": {"state": {0: {"step": torch.ones(())}}, "param_groups": []}},
+        lambda state: {"run": {"ema": state}},
+        lambda state: {"state_dict": state, "ema": {"a.weight": torch.ones(1)}},
+    ],
+)
+def test_a_state_dict_is_found_under_any_single_key(nest):
+    torch.save(nest(state()), "w.pt")
+    with open_weights("w.pt") as source:
+        torch.testing.assert_close({key: source.read(key) for key in source.shapes}, state(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("in_file", ["", "module.", "_orig_mod.", "model._orig_mod.", "module.model."])
-@pytest.mark.parametrize("in_model", ["", "net.", "model."])
-def test_wrapper_prefixes(in_file, in_model):
-    matched = match_keys([in_file + key for key in KEYS], [in_model + key for key in [*KEYS, "head.weight"]])
-    assert matched == {in_model + key: in_file + key for key in KEYS}
+def test_two_nested_state_dicts_are_named():
+    torch.save({"generator": state(), "critic": state()}, "w.pt")
+    with pytest.raises(WeightsError, match=r"several state dicts \(generator, critic\)"):
+        open_weights("w.pt")
 
 
-def test_a_renamed_layer_is_not_a_wrapper():
-    assert match_keys(["fc.weight", "fc.bias"], ["head.weight", "head.bias"]) == {}
+def test_the_other_entries_are_read_on_request():
+    torch.save({"state_dict": state(), "epoch": 3, "ema": [torch.arange(3)], "config": Touch()}, "w.ckpt")
+    with open_weights("w.ckpt") as source:
+        assert (source.entries["epoch"](), source.entries["ema"]()[0].tolist()) == (3, [0, 1, 2])
+        with pytest.raises(WeightsError, match=r"`config` holds objects.*add_safe_globals"):
+            source.entries["config"]()
+        assert holds_refused(source.entries["config"](allow_refused=True))
 
 
-def test_two_equally_good_readings_are_refused():
-    with pytest.raises(WeightsError, match=r"teacher.*student"):
-        match_keys(KEYS, [f"{side}.{key}" for side in ("teacher", "student") for key in KEYS])
+def test_a_single_file_wins_over_the_index_of_an_earlier_save(tmp_path):
+    write_shards(folder := tmp_path / "model", state())
+    save_file({"new": torch.ones(2)}, folder / "model.safetensors")
+    for shard in folder.glob("part-*"):
+        shard.unlink()
+    with open_weights(folder) as source:
+        assert list(source.shapes) == ["new"]
+    save_file(state(), folder / "model-00001-of-00001.safetensors")
+    with pytest.warns(ForgeWarning, match="holds both"), open_weights(folder) as source:
+        assert list(source.shapes) == ["new"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[" * 100_000, "nested too deeply"),
+        (json.dumps({"weight_map": {str(key): f"{key}.safetensors" for key in range(50_000)}}), "0.safetensors does"),
+        (json.dumps({"weight_map": {"a": "../" * 10_000}}), "outside its folder"),
+        (json.dumps({"weight_map": {"a": [1]}}), "not an index"),
+        (None, "too large for an index"),
+    ],
+    ids=["deep", "many shards", "long name", "no name", "oversized"],
+)
+def test_a_bad_index_gets_a_short_error(text, cause):
+    Path("index.json").write_text(text or "")
+    if text is None:
+        os.truncate("index.json", 1 << 30)
+    with pytest.raises(WeightsError, match=cause) as caught:
+        open_weights("index.json")
+    assert len(str(caught.value)) < 700
+
+
+@pytest.mark.parametrize("dtype", [torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, torch.float8_e4m3fn])
+def test_the_narrowest_floats(dtype):
+    data = torch.arange(24, dtype=torch.uint8).view(4, 6)
+    save_file({"packed": data.view(dtype)}, "w.safetensors")
+    with open_weights("w.safetensors") as source:
+        assert source.dtypes == {"packed": dtype}
+        assert torch.equal(source.read("packed", (slice(1, 3),)).view(torch.uint8), data[1:3])

@@ -5,14 +5,18 @@ import json
 import os
 import pickle
 import posixpath
+import warnings
 from collections.abc import Iterator
 
-from lightning_forge.common.files import PathLike, join_inside, resolve
-from lightning_forge.common.weights.raw import RawFile
-from lightning_forge.common.weights.safetensors_file import is_safetensors, read_safetensors
-from lightning_forge.common.weights.source import Contents, WeightsError, WeightSource
-from lightning_forge.common.weights.torch_file import read_torch_file
+from lightning_forge.common.checkpoints.raw import RawFile, open_without_read_ahead
+from lightning_forge.common.checkpoints.safetensors_file import MAX_JSON_BYTES, is_safetensors, read_safetensors
+from lightning_forge.common.checkpoints.source import Contents, WeightsError, WeightSource
+from lightning_forge.common.checkpoints.torch_file import read_entries, read_torch_file
+from lightning_forge.common.files import PathLike, absolute, join_inside, resolve
+from lightning_forge.common.names import listing
+from lightning_forge.errors import ForgeWarning
 
+_INDEX = ".index.json"
 # What to look for in a folder, best first.
 _FOLDER_FILES = (".safetensors.index.json", ".safetensors", ".bin.index.json", "pytorch_model.bin", ".ckpt", ".pt")
 
@@ -41,9 +45,12 @@ def _read(path: str, files: contextlib.ExitStack) -> Contents:
     return _read_file(path, files)
 
 
+def _open_file(path: str, files: contextlib.ExitStack) -> RawFile:
+    return RawFile(path, files.enter_context(open_without_read_ahead(path)))
+
+
 def _read_file(path: str, files: contextlib.ExitStack) -> Contents:
-    file = RawFile(path)
-    files.callback(file.close)
+    file = _open_file(path, files)
     return read_safetensors(file) if is_safetensors(file) else read_torch_file(file)
 
 
@@ -51,36 +58,54 @@ def _read_folder(folder: str, files: contextlib.ExitStack) -> Contents:
     filesystem, inner = resolve(folder)
     names = sorted(posixpath.basename(name.rstrip("/")) for name in filesystem.ls(inner, detail=False))
     if ".metadata" in names or "latest" in names:
-        from lightning_forge.common.weights import distributed  # slow to import
+        from lightning_forge.common.checkpoints import distributed
 
-        read = (
-            distributed.read_distributed_checkpoint if ".metadata" in names else distributed.read_deepspeed_checkpoint
-        )
-        return read(folder)
+        if ".metadata" not in names:
+            return distributed.read_deepspeed_checkpoint(folder)
+        contents = distributed.read_distributed_checkpoint(folder)
+        if "meta.pt" in names:  # where Lightning keeps all but the weights and the optimizers
+            contents.entries = read_entries(_open_file(join_inside(folder, "meta.pt"), files))
+        return contents
     for ending in _FOLDER_FILES:
-        found = [name for name in names if name.lower().endswith(ending)]
+        found = [name for name in names if name.lower().endswith(ending) and not _is_superseded(folder, name, names)]
+        if len(found) > 1 and "model.safetensors" in found:
+            found = ["model.safetensors"]
         if len(found) > 1:
-            raise ValueError(f"the folder holds several candidates ({', '.join(found)}) and no index; name one file")
+            raise ValueError(f"the folder holds several candidates ({listing(found, 5)}) and no index; name one file")
         if found:
             return _read(join_inside(folder, found[0]), files)
-    raise FileNotFoundError(f"the folder holds no checkpoint, only: {', '.join(names[:10]) or 'nothing'}")
+    raise FileNotFoundError(f"the folder holds no checkpoint, only: {listing(names, 10) or 'nothing'}")
+
+
+def _is_superseded(folder: str, name: str, names: list[str]) -> bool:
+    """Whether `name` is an index that an earlier save left beside a single file, which `from_pretrained` prefers."""
+    single = name.removesuffix(_INDEX)
+    if single == name or single not in names:
+        return False
+    if any(other.startswith(f"{posixpath.splitext(single)[0]}-") for other in names):
+        message = f"{folder} holds both {single} and shards. Reading {single}; name {name} to read the shards."
+        warnings.warn(message, ForgeWarning, stacklevel=1)
+    return True
 
 
 def _read_index(path: str, files: contextlib.ExitStack) -> Contents:
     filesystem, inner = resolve(path)
+    if (size := filesystem.size(inner)) > MAX_JSON_BYTES:
+        raise ValueError(f"at {size:,} bytes it is too large for an index of shards")
     index = json.loads(filesystem.cat_file(inner).decode("utf-8-sig"))
-    if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
-        raise ValueError('it is not an index of shards, which has a "weight_map"')
-    folder = posixpath.dirname(path if "://" in path else inner)
-    paths = {name: join_inside(folder, name) for name in index["weight_map"].values()}
-    if missing := [name for name, shard in paths.items() if not filesystem.exists(resolve(shard)[1])]:
-        raise FileNotFoundError(f"its shards {', '.join(missing)} do not exist")
+    places = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+        raise ValueError('it is not an index of shards, which has a "weight_map" from keys to file names')
+    folder = posixpath.dirname(absolute(path))
     shards = {}
-    for name, shard in paths.items():
+    for name in dict.fromkeys(places.values()):
+        shard = join_inside(folder, name)
+        if not filesystem.exists(resolve(shard)[1]):
+            raise FileNotFoundError(f"its shard {name} does not exist")
         with _explained(shard):
             shards[name] = _read_file(shard, files)
     contents = Contents()
-    for key, name in index["weight_map"].items():
+    for key, name in places.items():
         if key in shards[name].tensors:
             contents.tensors[key] = shards[name].tensors[key]
         elif key in shards[name].extra:
@@ -103,6 +128,8 @@ def _explained(path: str) -> Iterator[None]:
         ) from error
     except Exception as error:  # a damaged file can make a parser raise anything
         cause = str(error).rstrip(".") if isinstance(error, OSError | EOFError | ValueError) else repr(error)
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else cause
+        cause = cause if len(cause) <= 500 else f"{cause[:400]} ... {cause[-80:]}"
         raise WeightsError(
             f"Cannot read weights from {path}: {cause}. Check the path, and that the file was written or copied whole."
         ) from error

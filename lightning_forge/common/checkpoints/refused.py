@@ -9,7 +9,7 @@ from lightning_forge.common.pytree import tree_leaves
 
 
 class _Refused:
-    """Stands in for such an object, as for a config among the hyperparameters. None of its own code runs."""
+    """A stub for such an object, as for a config among the hyperparameters. None of its own code runs."""
 
     def __init__(self, *args: object) -> None:
         pass
@@ -19,7 +19,7 @@ class _Refused:
 
 
 def skipping_refused(file: IO[bytes]) -> contextlib.AbstractContextManager[None]:
-    """Return a context in which the refused objects of this `torch.save` archive load as stand-ins. Rewinds `file`."""
+    """Return a context in which the refused objects of this `torch.save` archive load as stubs. Rewinds `file`."""
     file.seek(0)
     names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
     file.seek(0)
@@ -27,5 +27,5 @@ def skipping_refused(file: IO[bytes]) -> contextlib.AbstractContextManager[None]
 
 
 def holds_refused(value: object) -> bool:
-    """Whether a stand-in is somewhere in `value`."""
+    """Whether a stub is somewhere in `value`."""
     return any(isinstance(leaf, _Refused) for leaf in tree_leaves(value))

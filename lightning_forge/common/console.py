@@ -1,0 +1,36 @@
+"""Messages for the user, printed above the progress bar and never onto it."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from lightning_utilities.core import rank_zero
+from tqdm import tqdm
+
+
+def print_line(text: str) -> None:
+    """Print `text` through the logger of Lightning's own messages, so that one log level controls both."""
+    with above_progress_bar():
+        rank_zero.log.info(text)
+
+
+@contextlib.contextmanager
+def above_progress_bar() -> Iterator[None]:
+    """Put what the block logs or warns above a tqdm or Rich progress bar, and then draw the bar again."""
+    with contextlib.ExitStack() as stack:
+        # Taking tqdm's lock would fix the start method of `multiprocessing`.
+        stack.enter_context(tqdm.external_write_mode(sys.stderr, nolock=True))
+        # Rich replaces the standard streams while it shows a bar, but log handlers keep the original ones.
+        for handler in _stream_handlers(rank_zero.log):
+            for stream in (sys.stdout, sys.stderr):
+                if handler.stream is getattr(stream, "rich_proxied_file", stream) and handler.stream is not stream:
+                    stack.callback(handler.setStream, handler.setStream(stream))
+        yield
+
+
+def _stream_handlers(logger: logging.Logger) -> Iterator["logging.StreamHandler[Any]"]:
+    yield from (handler for handler in logger.handlers if isinstance(handler, logging.StreamHandler))
+    if logger.propagate and logger.parent:
+        yield from _stream_handlers(logger.parent)
