@@ -1,15 +1,22 @@
-"""Recording how a model is built, and filling it later by replay or from a checkpoint."""
+"""Recording how a model is built, and materializing it later by replay or from a checkpoint."""
 
-from lightning_forge.meta.context import is_meta_init, meta_init
-from lightning_forge.meta.materialization import INITS, Materialization, is_on_meta_device, materialize
+from lightning_forge.meta.materialization import Materialization, materialize, prepare
+from lightning_forge.meta.recording.context import is_meta_init, meta_init
+from lightning_forge.meta.recording.discovery import is_on_meta_device
+from lightning_forge.meta.replay.executor import settle_generators
 from lightning_forge.meta.report import MetaInitReport
+from lightning_forge.meta.settings import INITS, InitSettings, Resume
 
 __all__ = [
     "INITS",
+    "InitSettings",
     "Materialization",
     "MetaInitReport",
+    "Resume",
     "is_meta_init",
     "is_on_meta_device",
     "materialize",
     "meta_init",
+    "prepare",
+    "settle_generators",
 ]

@@ -10,13 +10,12 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, UntypedStorage
 
-if TYPE_CHECKING:
-    from lightning_forge.meta.streams import Position
+from lightning_forge.common.checkpoints import WeightSource
 
 Index = tuple[slice, ...]
 
@@ -26,7 +25,7 @@ _PLAIN = frozenset({int, float, bool, type(None), torch.dtype, torch.device, tor
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Geometry:
+class TensorLayout:
     """Which elements of a storage a tensor shows."""
 
     dtype: torch.dtype
@@ -38,8 +37,13 @@ class Geometry:
     def of(cls, tensor: Tensor) -> Self:
         return cls(tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
+    @classmethod
+    def contiguous(cls, shape: Iterable[int], dtype: torch.dtype) -> Self:
+        sizes = tuple(shape)
+        return cls(dtype, 0, sizes, tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))))
+
     def over(self, storage: UntypedStorage) -> Tensor:
-        """The tensor with this geometry on `storage`."""
+        """The tensor with this layout on `storage`."""
         blank = torch.empty(0, dtype=self.dtype, device=storage.device)
         return blank.set_(storage, self.offset, self.shape, self.stride)
 
@@ -56,10 +60,10 @@ class Geometry:
         whole = self.offset == 0 and self.numel * self.dtype.itemsize == nbytes
         return whole and _is_packed(sorted(zip(self.stride, self.shape, strict=True)))
 
-    def sliced(self, index: Index) -> "Geometry":
+    def sliced(self, index: Index) -> "TensorLayout":
         """The part that `index` selects: one slice per dimension, with explicit bounds and no step."""
         offset = self.offset + sum(part.start * step for part, step in zip(index, self.stride, strict=True))
-        return Geometry(self.dtype, offset, tuple(part.stop - part.start for part in index), self.stride)
+        return TensorLayout(self.dtype, offset, tuple(part.stop - part.start for part in index), self.stride)
 
 
 def _is_packed(dimensions: Iterable[tuple[int, int]]) -> bool:
@@ -77,22 +81,31 @@ def everything(shape: Iterable[int]) -> Index:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Output:
+class NodeOutput:
     """One storage that a node writes.
 
     Attributes:
         nbytes: The size of the storage.
         device: Where eager would have put it.
-        geometry: The part that is written.
+        layout: The part that is written.
         previous: What it held before, unless none of that matters.
-        frame: The geometry of the tensor that it was made for.
+        frame: The layout of the tensor that it was made for.
     """
 
     nbytes: int
     device: torch.device
-    geometry: Geometry
+    layout: TensorLayout
     previous: "Version | None"
-    frame: Geometry
+    frame: TensorLayout
+
+    @classmethod
+    def whole(cls, layout: TensorLayout, device: torch.device) -> Self:
+        """A new storage that holds just one dense tensor."""
+        return cls(layout.numel * layout.dtype.itemsize, device, layout, None, layout)
+
+    def allocate(self) -> UntypedStorage:
+        """Memory for the storage."""
+        return torch.empty(self.nbytes, dtype=torch.uint8, device=self.device).untyped_storage()
 
 
 class Version(NamedTuple):
@@ -102,24 +115,24 @@ class Version(NamedTuple):
     slot: int = 0
 
     @property
-    def output(self) -> Output:
+    def output(self) -> NodeOutput:
         return self.node.outputs[self.slot]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Read:
-    """In a call's arguments, a tensor that is only read."""
+class ReadArgument:
+    """In an op's arguments, a tensor that is only read."""
 
     version: Version
-    geometry: Geometry
+    layout: TensorLayout
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Written:
-    """In a call's arguments, a tensor that is written. It lies on the storage of the node's output `slot`."""
+class WrittenArgument:
+    """In an op's arguments, a tensor that is written. It lies on the storage of the node's output `slot`."""
 
     slot: int
-    geometry: Geometry
+    layout: TensorLayout
 
 
 class Node:
@@ -131,7 +144,7 @@ class Node:
         last_draw: The serial number of the latest random draw that it depends on.
     """
 
-    def __init__(self, outputs: Iterable[Output], reads: Iterable[Version] = ()) -> None:
+    def __init__(self, outputs: Iterable[NodeOutput], reads: Iterable[Version] = ()) -> None:
         self.outputs = tuple(outputs)
         self.needs = (*reads, *(output.previous for output in self.outputs if output.previous))
         self.serial = next(_serials)
@@ -139,37 +152,36 @@ class Node:
         self.last_draw: int = max((need.node.last_draw for need in self.needs), default=-1)
 
 
-class Empty(Node):
+class EmptyNode(Node):
     """Memory that was allocated and not written, as by `torch.empty`."""
 
 
-class Unwritten(Node):
+class UnknownNode(Node):
     """A tensor that was made on the plain meta device, so that its value is unknown."""
 
 
-class Constant(Node):
+class ConstantNode(Node):
     """Data that existed while recording."""
 
-    def __init__(self, storage: UntypedStorage, geometry: Geometry) -> None:
-        super().__init__([Output(storage.nbytes(), storage.device, geometry, None, geometry)])
+    def __init__(self, storage: UntypedStorage, layout: TensorLayout) -> None:
+        super().__init__([NodeOutput(storage.nbytes(), storage.device, layout, None, layout)])
         self.storage = storage
 
 
-class Stored(Node):
-    """A tensor in a checkpoint. `read` returns the part that an index selects."""
+class CheckpointNode(Node):
+    """A tensor in a checkpoint."""
 
-    def __init__(self, output: Output, read: Callable[[Index], Tensor]) -> None:
-        super().__init__([output])
-        self.read = read
+    def __init__(self, source: WeightSource, key: str) -> None:
+        layout = TensorLayout.contiguous(source.shapes[key], source.dtypes[key])
+        super().__init__([NodeOutput.whole(layout, torch.device("cpu"))])
+        self.source, self.key = source, key
 
 
-class Call(Node):
+class OpNode(Node):
     """An op. Its outputs are the storages that it writes in place, then those that it returns.
 
     Attributes:
         returned: For each returned storage, its place among the tensors that the op returns.
-        start: For a random op, where its generator stood.
-        end_state: That generator's state afterwards, once the op has been replayed.
         observed: Whether the constructor saw a value that depends on this op, which fast mode must then keep.
     """
 
@@ -178,15 +190,13 @@ class Call(Node):
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        outputs: Iterable[Output],
+        outputs: Iterable[NodeOutput],
         reads: Iterable[Version] = (),
         returned: tuple[int, ...] = (),
     ) -> None:
         super().__init__(outputs, reads)
         self.function, self.args, self.kwargs, self.returned = function, args, kwargs, returned
         self.default_dtype = torch.get_default_dtype()
-        self.start: Position | None = None
-        self.end_state: Tensor | None = None
         self.observed = False
 
 

@@ -1,35 +1,48 @@
-"""Filling a deferred model, at once or a few tensors at a time."""
+"""Materializing a deferred model, at once or a few tensors at a time."""
 
 import collections
 import contextlib
+import dataclasses
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from lightning_forge.common.arguments import choice, flag, float_dtype
+from lightning_forge.common.checkpoints import WeightsError
 from lightning_forge.common.files import PathLike, as_path
 from lightning_forge.common.names import listing
-from lightning_forge.common.weights import WeightsError, open_weights
 from lightning_forge.errors import MaterializeError
-from lightning_forge.meta import cells, conversion, discovery, internals, origins, resets, streams
-from lightning_forge.meta.cells import Cell
-from lightning_forge.meta.context import not_recording, refresh
-from lightning_forge.meta.discovery import Held
-from lightning_forge.meta.draws import Draws
-from lightning_forge.meta.graph import Version
-from lightning_forge.meta.loading import Loader
-from lightning_forge.meta.progress import Progress
-from lightning_forge.meta.replay import Replay, state_at
+from lightning_forge.meta import _torch, conversion, plain_meta
+from lightning_forge.meta.checkpoint import record_checkpoints
+from lightning_forge.meta.recording import discovery
+from lightning_forge.meta.recording.context import not_recording
+from lightning_forge.meta.recording.discovery import TensorRef
+from lightning_forge.meta.recording.storage import (
+    DeferredStorage,
+    deferred_storages,
+    install,
+    is_new,
+    mark_new,
+    next_serial,
+    refresh,
+    tracked,
+)
+from lightning_forge.meta.replay.executor import Replay, state_at
 from lightning_forge.meta.report import MetaInitReport
+from lightning_forge.meta.rng import tracking
+from lightning_forge.meta.rng.sampler import RandomSampler
+from lightning_forge.meta.rng.tracking import GeneratorPosition, Origin
+from lightning_forge.meta.settings import INITS, InitSettings, OnTensor
 
 M = TypeVar("M", bound=nn.Module)
-OnTensor = Callable[[str, Tensor], Tensor | None]
 Device = torch.device | str | int
 
-INITS = ("exact", "fast")
+PROGRESS_DELAY = 3.0
 
 
 def materialize(
@@ -59,207 +72,204 @@ def materialize(
     Raises:
         MaterializeError: If the checkpoint cannot be read or does not fit, or a tensor would have no value.
     """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Expected an nn.Module, not {type(module).__name__}.")
+    if on_tensor is not None and not callable(on_tensor):
+        raise TypeError(f"`on_tensor` must be a function of a name and a tensor, not {on_tensor!r}.")
     target = conversion.as_device(device)
-    plan = Materialization(module, dtype=dtype, init=init, weights=weights, strict=strict, on_tensor=on_tensor)
-    plan.fill(device=target)
-    plan.finish()
+    settings = InitSettings(
+        dtype=None if dtype is None else float_dtype("dtype", dtype),
+        init=choice("init", init, INITS),
+        weights=None if weights is None else as_path("weights", weights),
+        strict=flag("strict", strict),
+        on_tensor=on_tensor,
+    )
+    materialization = prepare(module, settings)
+    materialization.fill(device=target)
+    materialization.finish()
     return module
 
 
-def is_on_meta_device(module: nn.Module) -> bool:
-    """Return whether any parameter, buffer or tensor attribute of `module` still has no data."""
-    _check_module(module)
-    with internals.no_torch_function():
-        held = discovery.held_tensors(module).values()
-        return any(cells.cells_in(item.tensor) or (item.places and item.tensor.is_meta) for item in held)
+def prepare(module: nn.Module, settings: InitSettings) -> "Materialization":
+    """Open the checkpoints, and check that every tensor will have a value. No deferred tensor gets data yet."""
+    files, start = contextlib.ExitStack(), time.perf_counter()
+    with _working(files):
+        has_blanks = bool(plain_meta.adopt_plain_meta(module))
+        fields = record_checkpoints(module, settings, files)
+        if has_blanks:
+            fields["reset"] = plain_meta.record_resets(module)
+        with _torch.plain_torch():
+            held = discovery.held_tensors(module)
+            if unknown := [item.name for item in held.values() if plain_meta.is_unwritten(item.tensor)]:
+                raise MaterializeError(
+                    f"These tensors were made on the plain meta device, and neither `weights` nor a `reset_parameters` "
+                    f"method gives them a value: {listing(unknown)}. Build the model under `meta_init()` instead of "
+                    f'`torch.device("meta")`.'
+                )
+            pending = _pending_in(held)
+            origins = tracking.origins_of(deferred.version for deferred in _storages(pending.values()))
+            parameters = sum(parameter.numel() for parameter in module.parameters())
+        if settings.init == "exact" and any(origin.is_disturbed for origin in origins):
+            raise MaterializeError(
+                "Another thread drew random numbers while `meta_init()` was recording, as it does when a layer is "
+                "built in a worker thread, so the weights would not be eager's. Build all layers in one thread, or "
+                'pass `init="fast"`, which promises only their distributions.'
+            )
+    report = MetaInitReport(settings.init, parameters, 0, 0, time.perf_counter() - start, **fields)
+    return Materialization(settings, pending, origins, files, report)
 
 
 class Materialization:
-    """The filling of one model. The constructor checks everything, before any tensor gets data.
-
-    The first arguments are those of `materialize`.
-
-    Args:
-        reload: Whether `weights` also overwrites tensors that have data.
-        resuming: Whether `weights` is about to be loaded in full anyway, so that it need not fit.
-        progress: Whether long work shows a progress bar.
+    """The work that `prepare` has found to do.
 
     Attributes:
+        init: "exact" or "fast".
         parameters: The number of parameters in the whole model.
-        draws: Whether any parameter is initialized, rather than read from `weights`.
+        draws: Whether any tensor is initialized at random, rather than read from a checkpoint.
         is_empty: Whether nothing was deferred, or built while recording.
         report: What was done, once `finish` has returned.
     """
 
     def __init__(
         self,
-        module: nn.Module,
-        *,
-        dtype: torch.dtype | str | None = None,
-        init: str = "exact",
-        weights: PathLike | None = None,
-        strict: bool = True,
-        on_tensor: OnTensor | None = None,
-        reload: bool = True,
-        resuming: bool = False,
-        progress: bool = True,
+        settings: InitSettings,
+        pending: dict[int, TensorRef],
+        origins: list[Origin],
+        files: contextlib.ExitStack,
+        report: MetaInitReport,
     ) -> None:
-        _check_module(module)
-        if on_tensor is not None and not callable(on_tensor):
-            raise TypeError(f"`on_tensor` must be a function of a name and a tensor, not {on_tensor!r}.")
-        self.init = choice("init", init, INITS)
+        self.init, self.parameters = settings.init, report.parameters
+        self.draws, self.is_empty = bool(origins), not pending
         self.report: MetaInitReport | None = None
-        self._dtype = None if dtype is None else float_dtype("dtype", dtype)
-        self._weights = None if weights is None else as_path("weights", weights)
-        self._on_tensor = on_tensor
+        self._settings, self._pending, self._origins, self._files = settings, pending, origins, files
+        self._prepared = report
+        self._tensors, self._nbytes, self._seconds = 0, 0, report.seconds
         self._device: torch.device | None = None
-        self._draws = Draws(state_at, fast=self.init == "fast")
-        self._files = contextlib.ExitStack()
-        self._filled = self._nbytes = 0
-        self._seconds = 0.0
-        self._outcome: dict[str, Any] = {}
-        flag("strict", strict)
-        with self._working():
-            self._prepare(module, strict, reload, resuming)
-            with internals.no_torch_function():
-                self.parameters = sum(parameter.numel() for parameter in module.parameters())
-                self._pending = _work_in(module)
-                self.is_empty = not self._pending
-                versions = [cell.version for cell in self._cells(self._pending.values())]
-                self.draws = any(version.node.last_draw >= 0 for version in versions)
-                self._origins = origins.of(versions) if self.draws else []
-                self._progress = Progress(sum(version.output.nbytes for version in versions), progress)
-
-    def _prepare(self, module: nn.Module, strict: bool, reload: bool, resuming: bool) -> None:
-        loader, blank = None, resets.adopt_plain_meta(module)
-        if self._weights is not None:
-            source = self._files.enter_context(open_weights(self._weights))
-            loader = Loader(module, source, strict=strict and not resuming, only_deferred=not reload, resuming=resuming)
-            self._files.callback(loader.close)
-        if blank and (loader is None or not all(loader.has(item.tensor) for item in blank)):
-            resets.record_resets(module)
-            blank = [item for item in blank if loader is None or not loader.has(item.tensor)]
-            self._outcome["reset"] = tuple(item.name for item in blank)
-        with internals.plain_torch():
-            held = discovery.held_tensors(module, deep=bool(blank)).values()
-            unknown = [i.name for i in held if not (loader and loader.has(i.tensor)) and resets.is_unwritten(i.tensor)]
-        if unknown:
-            raise MaterializeError(
-                f"These tensors were made on the plain meta device, and neither `weights` nor a `reset_parameters` "
-                f"method gives them a value: {listing(unknown)}. Build the model under `meta_init()` instead of "
-                f'`torch.device("meta")`.'
-            )
-        if loader is not None:
-            with internals.plain_torch():  # first, so that the file's values are not rounded on the way
-                for item in held:
-                    if item.is_state and cells.cells_in(item.tensor):
-                        conversion.convert(item, None, self._dtype)
-            loader.load()
-            self._outcome |= {"loaded": loader.loaded, "missing": loader.missing, "unexpected": loader.unexpected}
+        self._sampler = RandomSampler(state_at, fast=settings.init == "fast")
+        with _torch.no_torch_function():
+            storages = _storages(pending.values())
+        self._sampler.gpu = next((deferred.device for deferred in storages if deferred.device.type == "cuda"), None)
+        total = sum(deferred.version.output.frame.numel for deferred in storages)
+        self._progress = files.enter_context(_progress_bar(total, settings.progress))
 
     @property
     def random_start(self) -> list[Tensor]:
-        """Where the random streams of the recording start. Assign another rank's to fill the model that it fills."""
-        return origins.export(self._origins)
+        """Where the random streams of the recording start. Assign another rank's to get the model that it gets."""
+        return [origin.state for origin in self._origins]
 
     @random_start.setter
-    def random_start(self, value: list[Tensor]) -> None:
-        origins.assign(self._origins, value)
+    def random_start(self, states: list[Tensor]) -> None:
+        if len(states) != len(self._origins):
+            raise MaterializeError(
+                "The ranks have recorded different models. "
+                "Call `seed_everything` with one seed before building the model."
+            )
+        for origin, state in zip(self._origins, states, strict=True):
+            origin.restart(state)
 
     def fill(self, tensors: Iterable[Tensor] | None = None, *, device: Device | None = None) -> None:
-        """Fill these tensors of the module, or all that are left. Any order of calls gives the same values."""
+        """Materialize these tensors of the module, or all that are left. Any order of calls gives the same values."""
         keys = list(self._pending) if tensors is None else [id(tensor) for tensor in tensors]
-        with self._working():
+        start = time.perf_counter()
+        with _working(self._files):
             self._device = conversion.as_device(device)
+            if self._device and self._device.type == "cuda":
+                self._sampler.gpu = self._device
             items = [self._pending.pop(key) for key in keys if key in self._pending]
-            with internals.plain_torch():
+            with _torch.plain_torch():
                 for item in items:
                     if item.is_state:
-                        conversion.convert(item, self._device, self._dtype)
+                        conversion.convert(item, self._device, self._settings.dtype)
                 queue = collections.deque(sorted(items, key=_draw_order))
-                replay = Replay([cell.version for cell in self._cells(items)], self._draws)
+                replay = Replay([d.version for d in _storages(items) if d.data is None], self._sampler)
             del items
             while queue:
-                self._fill(queue.popleft(), replay)
+                self._materialize(queue.popleft(), replay)
+        self._seconds += time.perf_counter() - start
 
-    def _fill(self, item: Held, replay: Replay) -> None:
-        with internals.plain_torch():
-            for cell in cells.cells_in(item.tensor):
-                storage = replay.compute(cell.version)
-                cells.install(cell, storage)
-                self._nbytes += storage.nbytes()
-                self._progress.advance(storage.nbytes())
+    def _materialize(self, item: TensorRef, replay: Replay) -> None:
+        with _torch.plain_torch():
+            for deferred in tracked([item.tensor]):
+                if (storage := deferred.data) is None:
+                    storage = replay.compute(deferred.version)
+                    self._nbytes += storage.nbytes()
+                    self._progress.update(deferred.version.output.frame.numel)
+                install(deferred, storage)
             refresh(item.tensor)
-            cells.mark_new(item.tensor, False)
+            mark_new(item.tensor, False)
         for place, key in item.places:
             if not isinstance(place, dict):  # a TorchScript module keeps its tensors in C++
                 place[key] = item.tensor
-        self._filled += 1
-        if self._on_tensor is not None and item.places:
+        self._tensors += 1
+        if self._settings.on_tensor is not None and item.places:
             with torch.no_grad():
-                conversion.replace(item, self._on_tensor(item.name, item.tensor))
+                conversion.replace(item, self._settings.on_tensor(item.name, item.tensor))
 
     def finish(self) -> MetaInitReport:
-        """Fill what is left, on the last device used, and leave the generators as eager construction would."""
+        """Materialize what is left, on the last device used, and leave the generators as eager construction would."""
         if self.report is None:
             self.fill(device=self._device)
-            with self._working(), internals.plain_torch():
-                streams.release_generators(self._final_state)
-            self._close()
-            Cell.materializations += 1
+            with self._files, _working(self._files), _torch.plain_torch():
+                tracking.release_generators(self._final_state)
+            DeferredStorage.last_materialized = next_serial()
             self._origins = []
-            self.report = MetaInitReport(
-                self.init, self.parameters, self._filled, self._nbytes, self._seconds, self._weights, **self._outcome
-            )
+            totals: dict[str, Any] = {"tensors": self._tensors, "nbytes": self._nbytes, "seconds": self._seconds}
+            self.report = dataclasses.replace(self._prepared, **totals)
         return self.report
 
-    def _final_state(self, position: streams.Position) -> Tensor | None:
-        if self.init == "fast":
-            return None
-        # Initialization is not worth replaying just to learn where it leaves the generator.
-        return state_at(position) if self.draws or not self._weights or origins.is_cheap(position) else None
-
-    @staticmethod
-    def _cells(items: Iterable[Held]) -> list[Cell]:
-        return list(dict.fromkeys(cell for item in items for cell in cells.cells_in(item.tensor)))
-
-    @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            with not_recording(), torch.inference_mode(False):
-                yield
-        except BaseException as error:
-            self._close()
-            if isinstance(error, WeightsError):
-                raise MaterializeError(str(error)) from error
-            raise
-        self._seconds += time.perf_counter() - start
-
-    def _close(self) -> None:
-        self._files.close()
-        if hasattr(self, "_progress"):
-            self._progress.close()
+    def _final_state(self, position: GeneratorPosition) -> Tensor | None:
+        # Initialization on the CPU is not worth replaying just to learn where it leaves the generator.
+        is_wanted = self.draws or not self._prepared.weights or position.is_cheap
+        return state_at(position) if self.init == "exact" and is_wanted else None
 
 
-def _work_in(module: nn.Module) -> dict[int, Held]:
+@contextlib.contextmanager
+def _working(files: contextlib.ExitStack) -> Iterator[None]:
+    """Run ops for real. After an error the checkpoints are closed."""
+    try:
+        with not_recording(), torch.inference_mode(False):
+            yield
+    except BaseException as error:
+        files.close()
+        if isinstance(error, WeightsError):
+            raise MaterializeError(str(error)) from error
+        raise
+
+
+class _ProgressBar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # no thread that outlives the bar
+
+
+def _progress_bar(elements: int, enabled: bool) -> _ProgressBar:
+    """A bar that appears only if the work turns out to be long, and only on the first rank."""
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return _ProgressBar(
+        desc="Materializing",
+        total=elements,
+        unit=" values",
+        unit_scale=True,
+        leave=False,
+        delay=PROGRESS_DELAY,
+        mininterval=0.1 if sys.stderr.isatty() else 10.0,  # a log keeps every update
+        disable=not enabled or (distributed and torch.distributed.get_rank() > 0),
+    )
+
+
+def _pending_in(held: dict[int, TensorRef]) -> dict[int, TensorRef]:
     """The deferred tensors, and the state of modules that were built while recording but already have data."""
-    held = discovery.held_tensors(module)
-    fresh = [item for item in held.values() if item.is_state and (item.tensor.is_meta or cells.is_new(item.tensor))]
+    fresh = [item for item in held.values() if item.is_state and (item.tensor.is_meta or is_new(item.tensor))]
     new = {id(owner) for item in fresh for owner in item.modules}
     return {
         key: item
         for key, item in held.items()
-        if cells.cells_in(item.tensor) or (item.is_state and any(id(owner) in new for owner in item.modules))
+        if tracked([item.tensor]) or (item.is_state and any(id(owner) in new for owner in item.modules))
     }
 
 
-def _draw_order(item: Held) -> int:
-    """Filling in the order of the draws spares the generator jumps, and puts copies of one draw side by side."""
-    versions: list[Version] = [cell.version for cell in cells.cells_in(item.tensor)]
-    return max((version.node.last_draw for version in versions), default=-1)
+def _storages(items: Iterable[TensorRef]) -> list[DeferredStorage]:
+    return list(dict.fromkeys(deferred for item in items for deferred in deferred_storages(item.tensor)))
 
 
-def _check_module(module: object) -> None:
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"Expected an nn.Module, not {type(module).__name__}.")
+def _draw_order(item: TensorRef) -> int:
+    """Going in the order of the draws spares the generator jumps, and puts copies of one draw side by side."""
+    return max((deferred.version.node.last_draw for deferred in deferred_storages(item.tensor)), default=-1)

@@ -524,3 +524,28 @@ def scripted():
 @idiom
 def vectorized():
     return Holder(value=torch.vmap(torch.dot)(torch.rand(3, 4), torch.rand(3, 4)))
+
+
+@idiom
+def shares_memory_with_a_real_tensor():
+    real, source = torch.from_numpy(np.zeros(3, np.float32)), torch.rand(3)
+    hidden, alias = nn.Parameter(source), torch.rand(1).set_(real)
+    source.numpy()[0] = 7
+    real.add_(1)
+    return Holder(real=real, alias=alias, source=source, closure=lambda: hidden, later=alias * 2)
+
+
+@idiom
+def sobol_points():
+    engine = torch.quasirandom.SobolEngine(3, scramble=True)
+    first = nn.Parameter(engine.draw(4))
+    return Holder(first=first, later=engine.fast_forward(3).draw(2), after=nn.Linear(3, 3))
+
+
+@idiom
+def quantized():
+    body = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4), nn.GRU(4, 4), nn.LayerNorm(4)))
+    channels = torch.quantize_per_channel(torch.rand(2, 3), torch.rand(2) + 0.1, torch.zeros(2).long(), 0, torch.qint8)
+    with torch.no_grad():
+        seen = body[1](body[0](torch.rand(2, 1, 4)))[0]
+    return Holder(body=body, weight=body[0].weight().dequantize(), channels=channels.dequantize(), seen=seen)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_forge.meta import is_on_meta_device, materialize, meta_init
-from lightning_forge.meta.draws import Draws
+from lightning_forge.meta import InitSettings, is_on_meta_device, materialize, meta_init, prepare
+from lightning_forge.meta.rng.sampler import RandomSampler
 
 
 class Holder(nn.Module):
@@ -39,17 +39,21 @@ def eager(build, value=0):
     return build()
 
 
+def prepared(module, **settings):
+    return prepare(module, InitSettings(**settings))
+
+
 def draws_made(monkeypatch):
     """A list that gets the size of each draw that is replayed from now on."""
-    sizes, draw_part, run = [], Draws.draw_part, Draws.run
+    sizes, draw_part, run = [], RandomSampler.draw_part, RandomSampler.run
 
     def noting_run(self, call, *args):
         if not self.can_draw_part(call):
-            sizes.append(call.outputs[0].geometry.numel)
+            sizes.append(call.outputs[0].layout.numel)
         return run(self, call, *args)
 
-    monkeypatch.setattr(Draws, "draw_part", lambda *args: sizes.append(args[-1].numel()) or draw_part(*args))
-    monkeypatch.setattr(Draws, "run", noting_run)
+    monkeypatch.setattr(RandomSampler, "draw_part", lambda *args: sizes.append(args[-1].numel()) or draw_part(*args))
+    monkeypatch.setattr(RandomSampler, "run", noting_run)
     return sizes
 
 

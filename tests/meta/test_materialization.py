@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from lightning_forge import MaterializeError, is_on_meta_device, materialize, meta_init
-from lightning_forge.meta import Materialization, progress
+from lightning_forge.meta import materialization
+from lightning_forge.meta.rng import tracking
 from tests.meta import idioms
-from tests.meta.oracle import Holder, assert_same, deferred, eager
-from tests.meta.test_context import network
+from tests.meta.oracle import Holder, assert_same, deferred, eager, prepared
+from tests.meta.recording.test_context import network
 
 
 def on_meta(build):
@@ -86,6 +87,7 @@ def test_the_result_is_an_ordinary_model():
     assert model.share_memory().head.weight.is_shared()
 
 
+@pytest.mark.heavy
 def test_a_long_chain_of_ops_is_replayed_and_freed():
     def build():
         total = torch.zeros(5000)
@@ -154,7 +156,7 @@ def test_only_modules_are_accepted(function):
 
 
 def test_the_report_counts_what_was_filled():
-    report = Materialization(deferred(idioms.tied_weights)).finish()
+    report = prepared(deferred(idioms.tied_weights)).finish()
     assert (report.init, report.parameters, report.tensors, report.nbytes) == ("exact", 5490, 2, 4 * 5490)
     assert str(report).startswith("MetaInit: 5,490 parameters; filled 2 tensors")
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -163,7 +165,7 @@ def test_the_report_counts_what_was_filled():
 
 @pytest.mark.parametrize(("delay", "shown"), [(0.0, True), (1000.0, False)])
 def test_only_long_work_shows_a_progress_bar(delay, shown, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "DELAY", delay)
+    monkeypatch.setattr(materialization, "PROGRESS_DELAY", delay)
     materialize(deferred(network))
     assert ("Materializing" in capsys.readouterr().err) == shown
 
@@ -172,7 +174,7 @@ def test_only_long_work_shows_a_progress_bar(delay, shown, monkeypatch, capsys):
 @pytest.mark.parametrize("build", [idioms.stock_layers, idioms.truncated_normals])
 def test_another_random_start_gives_the_other_model(build, init):
     theirs, ours = deferred(build, 1), deferred(build, 2)
-    source, plan = Materialization(theirs, init=init), Materialization(ours, init=init)
+    source, plan = prepared(theirs, init=init), prepared(ours, init=init)
     plan.random_start = pickle.loads(pickle.dumps(source.random_start))
     plan.finish()
     source.finish()
@@ -185,7 +187,7 @@ def test_a_plain_meta_model_is_reset():
 
     model = on_meta(build)
     torch.manual_seed(0)
-    report = Materialization(model).finish()
+    report = prepared(model).finish()
     assert_same(model, eager(build))
     assert report.reset[0] == "0.0.weight"
     assert "reset_parameters" in str(report)
@@ -237,5 +239,17 @@ def test_on_a_gpu(name):
         model = deferred(build)
     torch.testing.assert_close(materialize(model).state_dict(), expected.state_dict(), rtol=0, atol=0)
     assert torch.equal(torch.cuda.get_rng_state(), state)
-    fast = materialize(deferred(build), device="cuda", init="fast").cpu().state_dict()
-    torch.testing.assert_close(fast, materialize(deferred(build), init="fast").state_dict(), rtol=0, atol=0)
+    last = torch.cuda.device_count() - 1
+    first, other = (materialize(deferred(build), device=index, init="fast").cpu().state_dict() for index in (0, last))
+    torch.testing.assert_close(first, other, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_a_gpus_generator_ends_as_in_eager_after_weights_of_any_size(monkeypatch):
+    monkeypatch.setattr(tracking, "_CHEAP", 0)
+    torch.save(network().state_dict(), "weights.pt")
+    with torch.device("cuda"):
+        eager(network)
+        state, model = torch.cuda.get_rng_state(), deferred(network)
+    materialize(model, weights="weights.pt")
+    assert torch.equal(torch.cuda.get_rng_state(), state)

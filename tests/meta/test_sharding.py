@@ -12,10 +12,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from lightning_forge import MaterializeError, materialize, meta_init
-from lightning_forge.common import memory
-from lightning_forge.common.weights import WeightSource
-from lightning_forge.meta import replay, slicing
-from lightning_forge.meta.resets import record_resets
+from lightning_forge.common.checkpoints import WeightSource
+from lightning_forge.meta.graph import NodeOutput
+from lightning_forge.meta.plain_meta import record_resets
 from tests.meta.oracle import deferred, eager
 from tests.meta.test_materialization import on_meta
 
@@ -66,6 +65,7 @@ LAYOUTS = [("fsdp", 1), ("fsdp", 3), ("replicas", 4), ("tensor", 4)]
 
 @pytest.mark.parametrize("source", ["exact", "fast", "weights", "bfloat16"])
 @pytest.mark.parametrize(("layout", "size"), LAYOUTS)
+@pytest.mark.heavy
 def test_each_rank_has_its_part_of_the_unsharded_model(layout, size, source):
     torch.save(eager(network, 1).state_dict(), "weights.pt")
     options = {"weights": {"weights": "weights.pt"}, "bfloat16": {"dtype": source}}.get(source, {"init": source})
@@ -83,8 +83,8 @@ def test_each_rank_has_its_part_of_the_unsharded_model(layout, size, source):
 def test_a_rank_reads_only_its_slices(layout, size, monkeypatch):
     read, sizes = WeightSource.read, {}
 
-    def counted(self, key, index=None):
-        result = read(self, key, index)
+    def counted(self, key, index=None, out=None):
+        result = read(self, key, index, out)
         sizes[key] = sizes.get(key, 0) + result.numel()
         return result
 
@@ -104,9 +104,8 @@ def test_a_rank_allocates_only_its_shards(layout, init, dtype, monkeypatch):
         blocks = [nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256)) for _ in range(2)]
         return shard(nn.Sequential(nn.Embedding(256, 256), *blocks), layout, 8)
 
-    sizes = []
-    for module in (replay, slicing):
-        monkeypatch.setattr(module, "allocate", lambda n, device: sizes.append(n) or memory.allocate(n, device))
+    sizes, allocate = [], NodeOutput.allocate
+    monkeypatch.setattr(NodeOutput, "allocate", lambda output: sizes.append(output.nbytes) or allocate(output))
     with as_rank(5, 8):
         model = materialize(deferred(build), init=init, dtype=dtype)
     assert sorted(sizes)[-5:] == sorted(parameter.to_local().nbytes for parameter in model.parameters())[-5:]
@@ -161,5 +160,17 @@ def train_on_rank(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.distributed
 def test_two_real_ranks_train_as_eager_ones_do(tmp_path):
     torch.multiprocessing.spawn(train_on_rank, (tmp_path,), nprocs=2)
+
+
+@pytest.mark.gpu
+def test_fast_mode_on_gpus_gives_one_model_for_any_world_size():
+    def build(rank, size):
+        return lambda: nn.ParameterList(weight.detach().chunk(size)[rank].clone() for weight in network().parameters())
+
+    whole = materialize(deferred(build(0, 1)), init="fast", device="cuda")
+    ranks = [materialize(deferred(build(rank, 2)), init="fast", device="cuda") for rank in range(2)]
+    for full, *shards in zip(whole, *ranks, strict=True):
+        assert torch.equal(torch.cat(shards), full)

@@ -1,0 +1,1 @@
+"""Computing the tensors that a recording describes, whole or in slices."""
