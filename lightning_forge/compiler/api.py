@@ -2,50 +2,56 @@
 
 import inspect
 import warnings
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 import torch
 from torch import nn
 
 from lightning_forge.common.compiled import has_compiled_parts, is_wrapper, strip, uncompiled
-from lightning_forge.compiler import internals
-from lightning_forge.compiler.regions import NoMatchError, Target, plan
+from lightning_forge.compiler import _torch
+from lightning_forge.compiler.method import install, session_of
+from lightning_forge.compiler.regions import NoMatchError, Region, select_regions
 from lightning_forge.compiler.report import CompileReport
-from lightning_forge.compiler.session import Session, session_of
-from lightning_forge.compiler.settings import CompileSettings
+from lightning_forge.compiler.session import CompileSession
+from lightning_forge.compiler.settings import CompileArguments, CompileSettings
 from lightning_forge.compiler.toolchain import check_toolchain
 from lightning_forge.errors import CompileError, ForgeWarning
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def compile_model(module: M, **settings: Any) -> M:
+def compile_model(module: M, **settings: Unpack[CompileArguments]) -> M:
     """Compile `module` in place, and return it. Nothing is built until it is called.
 
     The module keeps its class, hooks and `state_dict` keys, and can be pickled and copied. An earlier compilation is
     replaced, whoever made it.
 
-    Args:
-        module: Any module. Of a LightningModule, the steps are compiled as well as `forward`.
-        **settings: The arguments of `Compile`.
+    Of a LightningModule, the steps are compiled as well as `forward`. The keyword arguments are those of `Compile`.
+
+    Example:
+        >>> model = compile_model(torch.nn.Linear(4, 2), backend="eager")
+        >>> is_compiled(model)
+        True
     """
     _require_module("compile_model", module)
     chosen = CompileSettings.from_arguments(settings)
+    if chosen.measure:
+        raise ValueError("`measure` times a Trainer's steps. Use the `Compile` callback for it.")
     if not chosen.enabled:
         return module
     # All that can fail comes first, so that a refusal leaves the module as it was.
     try:
-        check_toolchain(chosen, next((each.device for each in module.parameters()), torch.get_default_device()))
+        check_toolchain(chosen, next((weight.device for weight in module.parameters()), torch.get_default_device()))
     except CompileError as error:
         refuse_or_warn(chosen, error)
         return module
     with uncompiled(module) as plain:
-        targets = plan_or_refuse(plain, chosen)
-    session = Session(chosen)
+        targets = require_regions(plain, chosen)
+    session = CompileSession(chosen)
     session.open_cache_without_trainer()
     _end_session(plain)
     strip(plain)
-    session.install(targets)
+    install(targets, session)
     return plain  # type: ignore[return-value]
 
 
@@ -56,7 +62,7 @@ def from_compiled(optimized: Any) -> Any:
             f"`from_compiled` takes what `torch.compile(module)` returns, not {_describe(optimized)}. "
             "To compile a plain module, use `compile_model`."
         )
-    return compile_model(optimized, **internals.context_arguments(optimized.dynamo_ctx))
+    return compile_model(optimized, **_torch.context_arguments(optimized.dynamo_ctx))
 
 
 def to_uncompiled(module: M) -> M:
@@ -80,7 +86,7 @@ def compile_settings(module: nn.Module) -> CompileSettings | None:
     _require_module("compile_settings", module)
     context = module.dynamo_ctx if is_wrapper(module) else (vars(module).get("_compiler_ctx") or {}).get("dynamo_ctx")
     if context is not None:
-        return CompileSettings(**internals.context_arguments(context))
+        return CompileSettings(**_torch.context_arguments(context))
     session = session_of(module)
     return None if session is None else session.settings
 
@@ -92,9 +98,9 @@ def compile_report(module: nn.Module) -> CompileReport | None:
     return None if session is None else session.report()
 
 
-def plan_or_refuse(module: nn.Module, settings: CompileSettings) -> list[Target]:
+def require_regions(module: nn.Module, settings: CompileSettings) -> list[Region]:
     """Return what to compile, or raise if the `regions` that the user asked for hold nothing."""
-    targets = plan(module, settings)
+    targets = select_regions(module, settings)
     if not targets and settings.regions == "blocks":
         children = ", ".join(name for name, _ in module.named_children()) or "none"
         raise NoMatchError(

@@ -1,12 +1,14 @@
 """Carrying Inductor's graphs and built kernels from one machine to the next.
 
-The cache is one zip file: `manifest.json`, and files named by their place in Inductor's own folder. One file is
-replaced atomically, so a reader never sees half of a save, and of two writers one wins whole.
+The cache is one zip file for each local rank: `manifest.json`, and files named by their place in Inductor's own folder.
+Ranks need files of their own because Inductor's keys hold the index of the GPU. A file is replaced atomically, so a
+reader never sees half of a save, and when two jobs save at once, the file of one of them is kept.
 """
 
 import contextlib
 import hashlib
 import json
+import logging
 import platform
 import shutil
 import sys
@@ -19,53 +21,57 @@ from pathlib import Path
 import torch
 
 from lightning_forge.common import files
-from lightning_forge.compiler import internals
+from lightning_forge.compiler import _torch
 from lightning_forge.errors import CompileError, ForgeWarning
 
 FORMAT = 1
 FILE_NAME = "compile-cache.zip"
+_log = logging.getLogger(__name__)
 _MANIFEST = "manifest.json"
 
 
-class Cache:
-    """The cache in one `cache_dir`. Once the folder has been found writable, no fault in it ends a run."""
+class CompileCache:
+    """One local rank's file in a `cache_dir`. Once the folder has been found writable, no fault in it ends a run."""
 
-    def __init__(self, folder: str) -> None:
-        self.path = f"{folder.rstrip('/')}/{FILE_NAME}"
+    def __init__(self, folder: str, local_rank: int = 0) -> None:
+        folder = files.absolute(folder)  # the program may change its directory
+        name = FILE_NAME.replace(".", f"-{local_rank}.") if local_rank else FILE_NAME
+        self.path = f"{folder.rstrip('/')}/{name}"
+        self._first_rank = f"{folder.rstrip('/')}/{FILE_NAME}"
         self._stored: set[str] = set()
-        self._save_failed = False
+        self._is_read_only = self._save_failed = False
 
-    def prepare(self, *, writer: bool) -> bool:
-        """Raise `CompileError` if the folder is of no use, and return whether this process will save to it."""
+    def check_access(self) -> None:
+        """Raise `CompileError` if the folder can be neither written nor read."""
         try:
-            filesystem, inner = files.resolve(self.path)
+            filesystem, inner = files.resolve(self._first_rank)
             try:
-                if writer:
-                    files.check_writable(self.path)
+                files.check_writable(self.path)
             except OSError as error:
                 if not filesystem.isfile(inner):
                     raise
                 _warn(f"The compile cache {self.path} will be read but not updated: {error}.")
-                return False
+                self._is_read_only = True
         except (OSError, ImportError, ValueError) as error:
             raise CompileError(
                 f"The compile cache {self.path} cannot be written: {error}. Choose another `cache_dir`, or none."
             ) from error
-        return writer
 
     def load(self) -> None:
         """Copy the cache into Inductor's folder, or warn that it is stale or damaged."""
         try:
             with self._open() as archive:
                 if archive is not None:
-                    self._stored = set(_unpack(archive, internals.inductor_folder()))
+                    self._stored = set(_unpack(archive, _torch.inductor_folder()))
         except Exception as error:  # a damaged zip file and a remote filesystem raise errors of many kinds
             _warn(f"The compile cache {self.path} is ignored, and compiling starts afresh: {_describe(error)}.")
 
     def save(self) -> None:
         """Add what this process has compiled, unless it is all there. A failure warns once and keeps the old file."""
-        folder = internals.inductor_folder()
-        used = {path.relative_to(folder).as_posix(): path for path in internals.used_cache_files()}
+        if self._is_read_only:
+            return
+        folder = _torch.inductor_folder()
+        used = {path.relative_to(folder).as_posix(): path for path in _torch.used_cache_files()}
         if used.keys() <= self._stored:
             return
         try:
@@ -85,9 +91,12 @@ class Cache:
 
     def _saved_entries(self) -> Iterator[tuple[str, bytes]]:
         """Yield what other runs have saved, if it is sound."""
-        with contextlib.suppress(Exception), self._open() as archive:
-            if archive is not None:
-                yield from ((name, archive.read(name)) for name in _entries(archive))
+        try:
+            with self._open() as archive:
+                if archive is not None:
+                    yield from ((name, archive.read(name)) for name in _entries(archive))
+        except Exception:
+            _log.debug("The entries of %s are dropped.", self.path, exc_info=True)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile | None]:
@@ -113,7 +122,7 @@ def _verify(archive: zipfile.ZipFile) -> None:
         files.join_inside("", name)
     if damaged := archive.testzip():
         raise zipfile.BadZipFile(f"{damaged} fails its checksum")
-    has_kernels = any(name.endswith(".so") for name in _entries(archive))  # a run on a GPU seldom has any
+    has_kernels = any(name.endswith(_torch.KERNEL_SUFFIXES) for name in _entries(archive))  # seldom on a GPU
     for part, here in _machine().items():
         if (there := manifest["built_for"].get(part)) != here and (has_kernels or part != "CPU"):
             raise ValueError(f"it is stale, having been built for {part} {there}, where this is {here}")
@@ -128,7 +137,7 @@ def _unpack(archive: zipfile.ZipFile, folder: Path) -> Iterator[str]:
         if not (path := folder / name).exists():
             with files.atomic_write(path) as file:  # the other ranks of this machine are doing the same
                 file.write(archive.read(name))
-        internals.announce_kernel(path)
+        _torch.announce_kernel(path)
         yield name
 
 

@@ -1,5 +1,6 @@
 """What came of compiling a model."""
 
+import collections
 import dataclasses
 
 _SHOWN = 3
@@ -30,11 +31,15 @@ class CompileReport:
         compile_seconds: Time spent compiling, backward passes included.
         graph_breaks: Each place where a graph had to end.
         recompiles: Each time that a function was compiled again, with the assumption that no longer held.
-        fallbacks: Each region that ran eagerly, wholly or around its compiled networks, and why.
+        fallbacks: Each region that ran eagerly, wholly or around its compiled submodules, or whose blocks could not
+            be shared, and why.
         recompile_limit_hit: Whether a function was recompiled so often that Dynamo gave up on it.
         cache_hits: Graphs that Inductor found in its cache.
         cache_misses: Graphs that Inductor had to build.
         checked: The regions that `check=True` compared with eager.
+        speedup: With `measure=N`, the median time of an eager training step over that of a compiled one.
+        break_even_step: The step by which compiling has paid for itself. None if it never will, or is not measured.
+        optimizer_share: The part of a compiled training step that the optimizer takes.
     """
 
     backend: str
@@ -49,6 +54,9 @@ class CompileReport:
     cache_hits: int = 0
     cache_misses: int = 0
     checked: tuple[str, ...] = ()
+    speedup: float | None = None
+    break_even_step: int | None = None
+    optimizer_share: float | None = None
 
     def scalars(self) -> dict[str, float]:
         """Return the figures that go to the Trainer's logger."""
@@ -74,12 +82,25 @@ class CompileReport:
             lines.append(f"  shared subgraphs: {_fold(self.shared)}")
         if self.checked:
             lines.append(f"  matches eager: {_fold(self.checked)}")
-        for label, field in ("graph break", "graph_breaks"), ("recompile", "recompiles"), ("eager", "fallbacks"):
-            events = getattr(self, field)
-            lines += [f"  {label} at {event}" for event in events[:_SHOWN]]
-            if len(events) > _SHOWN:
-                lines.append(f"  and {len(events) - _SHOWN} more in `report.{field}`")
+        if self.speedup is not None:
+            pays = f"pays off at step {self.break_even_step}" if self.break_even_step else "never pays off"
+            lines.append(f"  {self.speedup:.2f}x eager's speed, {pays}; the optimizer takes {self.optimizer_share:.0%}")
+        for label, field in ("graph break", "graph_breaks"), ("recompile", "recompiles"), ("fallback", "fallbacks"):
+            groups = _grouped(getattr(self, field))
+            lines += [f"  {label} at {text}" for text in groups[:_SHOWN]]
+            if len(groups) > _SHOWN:
+                lines.append(f"  and {len(groups) - _SHOWN} more in `report.{field}`")
+        if sum("size mismatch" in event.reason or ".size()" in event.reason for event in self.recompiles) > 1:
+            lines.append("  Sizes change from batch to batch: `dynamic=True` would spare these recompiles.")
         return "\n".join(lines)
+
+
+def _grouped(events: tuple[CompileEvent, ...]) -> list[str]:
+    """Describe the first event at each line with the number of repeats, and the user's files before libraries."""
+    groups = collections.defaultdict(list)
+    for event in sorted(events, key=lambda event: "-packages" in event.file):
+        groups[event.file, event.line].append(event)
+    return [f"{first} ({len(more) + 1} times)" if more else str(first) for first, *more in groups.values()]
 
 
 def _count(number: int, noun: str) -> str:

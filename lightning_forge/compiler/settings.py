@@ -3,23 +3,44 @@
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+import reprlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Self, TypedDict
 
 import torch
 
 from lightning_forge.common import files
 from lightning_forge.common.arguments import check_keywords, choice, flag, import_object
 from lightning_forge.common.selection import Pattern, as_patterns
-from lightning_forge.compiler import internals
+from lightning_forge.compiler import _torch
 
 REGIONS = ("auto", "steps", "blocks")
 _TORCH_ARGUMENTS = ("backend", "mode", "fullgraph", "dynamic", "options")
 
 
+class CompileArguments(TypedDict, total=False):
+    """The keyword arguments of `Compile`, as a user may give them."""
+
+    enabled: bool
+    backend: str | Callable[..., Any]
+    mode: str | None
+    fullgraph: bool
+    dynamic: bool | None
+    options: dict[str, Any] | None
+    regions: Pattern | Sequence[Pattern]
+    exclude: Pattern | Sequence[Pattern]
+    compiler: str | Callable[..., Any] | None
+    cache_dir: files.PathLike | None
+    check: bool
+    on_unsupported: str
+    measure: int
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CompileSettings:
     """The arguments of `Compile`, with import paths resolved and lists made tuples."""
+
+    __module__ = "lightning_forge.compiler"  # the path that pickles hold
 
     enabled: bool = True
     backend: str | Callable[..., Any] = "inductor"
@@ -33,12 +54,15 @@ class CompileSettings:
     cache_dir: str | None = None
     check: bool = False
     on_unsupported: str = "error"
+    measure: int = 0
 
     def __post_init__(self) -> None:
         for name in ("enabled", "fullgraph", "check"):
             flag(name, getattr(self, name))
         if self.dynamic is not None:
             flag("dynamic", self.dynamic)
+        if type(self.measure) is not int or self.measure < 0:
+            raise ValueError(f"`measure` must be a number of steps, or 0 for none, not {self.measure!r}.")
         backend = _backend(self.backend)
         vars(self).update(
             backend=backend,
@@ -86,11 +110,11 @@ class CompileSettings:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default}
 
-    def over(self, other: Self | None) -> Self:
-        """Return these settings, with those that are at their defaults taken from `other`."""
+    def over(self, other: Self | None, explicit: Collection[str] = ()) -> Self:
+        """Return these settings, with those that are at their defaults and not in `explicit` taken from `other`."""
         if other is None:
             return self
-        given = self.changed()
+        given = self.changed() | {name: getattr(self, name) for name in explicit}
         if "backend" in given and self.backend != other.backend:
             given = {"mode": None, "options": None} | given  # those belong to the other backend
         return dataclasses.replace(other, **given)
@@ -99,7 +123,7 @@ class CompileSettings:
         """Return the arguments for `torch.compile`. Defaults are left out, so a `compiler` keeps its own."""
         arguments = {name: value for name, value in self.changed().items() if name in _TORCH_ARGUMENTS}
         if self.options is not None:  # torch.compile refuses both at once, and edits the dict
-            arguments["options"] = internals.inductor_modes().get(arguments.pop("mode", ""), {}) | self.options
+            arguments["options"] = _torch.inductor_modes().get(arguments.pop("mode", ""), {}) | self.options
         return arguments
 
     @property
@@ -111,7 +135,7 @@ class CompileSettings:
     @property
     def uses_cuda_graphs(self) -> bool:
         """Whether the compiled code may return memory that its next run overwrites."""
-        options = internals.inductor_modes().get(self.mode or "", {}) | (self.options or {})
+        options = _torch.inductor_modes().get(self.mode or "", {}) | (self.options or {})
         return self.backend == "cudagraphs" or bool(options.get("triton.cudagraphs"))
 
 
@@ -135,7 +159,7 @@ def _common_backends() -> list[str]:
 def _mode(value: object, backend: object) -> str | None:
     if value is None or (callable(backend) and isinstance(value, str)):
         return value  # a custom backend may have modes of its own
-    return choice("mode", value, internals.inductor_modes())
+    return choice("mode", value, _torch.inductor_modes())
 
 
 def _options(value: object, backend: object) -> dict[str, Any] | None:
@@ -144,7 +168,7 @@ def _options(value: object, backend: object) -> dict[str, Any] | None:
     options = _mapping("`options`", value)
     if backend == "inductor":
         options = _flatten(options)
-        internals.check_inductor_options(options)
+        _torch.check_inductor_options(options)
     return options or None
 
 
@@ -152,7 +176,7 @@ def _flatten(options: dict[str, Any]) -> dict[str, Any]:
     """Undo the nesting that a command line makes of a dotted name such as `triton.cudagraphs`."""
     flat: dict[str, Any] = {}
     for name, value in options.items():
-        if isinstance(value, Mapping) and name not in internals.inductor_options():
+        if isinstance(value, Mapping) and name not in _torch.inductor_options():
             flat |= _flatten({f"{name}.{key}": inner for key, inner in value.items()})
         else:
             flat[name.replace("-", "_")] = value
@@ -190,7 +214,7 @@ def _check_signature(compiler: Callable[..., Any], arguments: dict[str, Any]) ->
 
 def _mapping(what: str, value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
-        raise TypeError(f"{what} must be a dict with names as keys, not {value!r}.")
+        raise TypeError(f"{what} must be a dict with names as keys, not {reprlib.repr(value)}.")
     return dict(value)
 
 
@@ -201,5 +225,5 @@ def _read(config: object) -> dict[str, Any]:
     filesystem, inner = files.resolve(path)
     try:
         return _mapping(path, json.loads(filesystem.cat_file(inner)))
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}.") from error

@@ -1,8 +1,11 @@
 """Whether this machine can compile at all."""
 
+import os
+import shutil
+
 import torch
 
-from lightning_forge.compiler import internals
+from lightning_forge.compiler import _torch
 from lightning_forge.compiler.settings import CompileSettings
 from lightning_forge.errors import CompileError
 
@@ -11,22 +14,32 @@ _WAY_OUT = 'To run eagerly where compiling cannot work, set `on_unsupported="war
 
 def check_toolchain(settings: CompileSettings, device: torch.device) -> None:
     """Raise `CompileError` if a model on `device` cannot be compiled with `settings`."""
-    if settings.compiler is None and (problem := internals.dynamo_problem() or _backend_problem(settings, device)):
+    if settings.compiler is None and (problem := _torch.dynamo_problem() or _backend_problem(settings, device)):
         raise CompileError(f"{problem} {_WAY_OUT}" if settings.on_unsupported == "error" else problem)
+
+
+def _c_compilers() -> list[str]:
+    """The compilers that Triton looks for."""
+    return [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
 
 
 def _backend_problem(settings: CompileSettings, device: torch.device) -> str | None:
     if settings.backend != "inductor":
         return None
-    if device.type == "cpu" and "cpp.cxx" not in (settings.options or {}) and internals.cpp_compiler() is None:
+    if device.type == "cpu" and "cpp.cxx" not in (settings.options or {}) and _torch.cpp_compiler() is None:
         return (
             "Inductor needs a C++ compiler, and none was found. Install one (`apt install g++`, or "
             '`xcode-select --install` on macOS), point the CXX variable at one, or use `backend="aot_eager"`.'
         )
-    if device.type in ("cuda", "xpu") and not internals.has_triton():
+    if device.type in ("cuda", "xpu") and not _torch.has_triton():
         return (
             "Inductor needs Triton on a GPU, and it is missing or does not support this one. Install the version "
             'that your torch requires (`pip install triton`), or use `backend="aot_eager"`.'
+        )
+    if device.type == "cuda" and not any(map(shutil.which, _c_compilers())):
+        return (
+            "Triton builds its GPU launcher with a C compiler, and none was found. Install one (`apt install gcc`), "
+            'point the CC variable at one, or use `backend="aot_eager"`.'
         )
     if device.type == "xla":
         return 'Inductor cannot compile for XLA devices. Use `backend="openxla"`.'

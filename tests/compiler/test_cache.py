@@ -5,6 +5,8 @@ import json
 import multiprocessing
 import os
 import signal
+import sys
+import types
 import uuid
 import zipfile
 from pathlib import Path
@@ -15,11 +17,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from torch._inductor.codecache import FxGraphHashDetails
 
 from lightning_forge.callbacks.compile import Compile
 from lightning_forge.common import files
-from lightning_forge.compiler import cache, compile_model, internals, to_uncompiled
-from lightning_forge.compiler.cache import Cache
+from lightning_forge.compiler import _torch, cache, compile_model, to_uncompiled
+from lightning_forge.compiler.cache import CompileCache
 from lightning_forge.errors import CompileError, ForgeWarning
 from tests.compiler.models import Block, Classifier, data, fit, fit_like_eager
 from tests.helpers import run_python
@@ -48,6 +51,7 @@ class Preemption(pl.Callback):
         raise SystemExit
 
 
+@pytest.mark.inductor
 def test_a_preempted_job_restarts_on_a_new_machine_without_building_anything(tmp_path):
     with pytest.raises(SystemExit):
         fit(Classifier(1), Compile(cache_dir="my cache/é"), Preemption())
@@ -69,8 +73,8 @@ def machine(tmp_path, monkeypatch):
         for name, content in (built or {}).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
-        monkeypatch.setattr(internals, "inductor_folder", lambda: folder)
-        monkeypatch.setattr(internals, "used_cache_files", lambda: {folder / name for name in built or {}})
+        monkeypatch.setattr(_torch, "inductor_folder", lambda: folder)
+        monkeypatch.setattr(_torch, "used_cache_files", lambda: {folder / name for name in built or {}})
         return folder
 
     return move
@@ -78,13 +82,13 @@ def machine(tmp_path, monkeypatch):
 
 def save(machine, built, folder="cache"):
     machine(built)
-    Cache(folder).save()
+    CompileCache(folder).save()
 
 
 def load(machine, folder="cache"):
     """Return every file that loading writes on a new machine, in Inductor's folder or beside it."""
     inductor = machine()
-    Cache(folder).load()
+    CompileCache(folder).load()
     written = (path for path in inductor.parent.rglob("*") if path.is_file())
     return {os.path.relpath(path, inductor): path.read_bytes() for path in written}
 
@@ -96,6 +100,13 @@ def rewrite(extra=None, **manifest):
     with zipfile.ZipFile(STORED, "w") as archive:
         for name, content in (entries | (extra or {})).items():
             archive.writestr(name, content)
+
+
+def test_a_relative_folder_does_not_follow_a_change_of_directory(machine, tmp_path, monkeypatch):
+    opened = CompileCache("cache")
+    monkeypatch.chdir(machine(FIRST))
+    opened.save()
+    assert load(machine, str(tmp_path / "cache")) == FIRST
 
 
 def test_the_sample_of_format_1_loads(machine, monkeypatch):
@@ -113,6 +124,34 @@ def test_runs_add_to_one_cache(machine, remote):
     assert load(machine, folder) == FIRST | SECOND
     filesystem, inner = fsspec.core.url_to_fs(folder)
     assert [Path(name).name for name in filesystem.ls(inner, detail=False)] == [cache.FILE_NAME]
+
+
+def test_each_local_rank_gets_its_own_code_back(machine):
+    for rank, built in enumerate([FIRST, SECOND]):
+        machine(built)
+        CompileCache("cache", rank).save()
+    inductor = machine()
+    CompileCache("cache", 1).load()
+    assert [name for name in FIRST | SECOND if (inductor / name).exists()] == list(SECOND)
+    assert load(machine) == FIRST
+
+
+@pytest.mark.parametrize("suffix", [".so", ".pyd"])
+def test_built_kernels_are_collected_on_linux_and_windows(suffix, tmp_path, monkeypatch):
+    monkeypatch.setattr(_torch, "inductor_folder", lambda: tmp_path)
+    (kernel := tmp_path / f"key.main{suffix}").touch()
+    monkeypatch.setitem(sys.modules, "key.kernel", types.SimpleNamespace(__file__=str(kernel)))
+    assert _torch.used_cache_files() == {kernel}
+
+
+def test_graphs_that_version_0_1_0_cached_are_never_looked_up():
+    def backend(graph, inputs):
+        details.append(FxGraphHashDetails(None, [], {}, []).cache_key_tag)
+        return graph
+
+    details = []
+    compile_model(Block(), backend=backend)(torch.ones(8))
+    assert details[0] != FxGraphHashDetails(None, [], {}, []).cache_key_tag
 
 
 def test_a_warm_run_does_not_write(machine):
@@ -151,7 +190,7 @@ def test_a_bad_cache_warns_once_and_is_replaced(machine, spoil, message):
     machine(FIRST)
     with pytest.warns(ForgeWarning, match=f"is ignored.*{message}") as caught:
         fit_like_eager(Classifier(), {"cache_dir": "cache"})
-    assert sum(each.category is ForgeWarning for each in caught) == 1
+    assert sum(warning.category is ForgeWarning for warning in caught) == 1
     assert load(machine) == FIRST
 
 
@@ -226,6 +265,7 @@ def failing(number):
     return fail
 
 
+@pytest.mark.heavy
 def test_a_full_disk_warns_once_and_training_goes_on(machine, monkeypatch):
     save(machine, FIRST)
     before = STORED.read_bytes()
@@ -233,11 +273,12 @@ def test_a_full_disk_warns_once_and_training_goes_on(machine, monkeypatch):
     monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
     with pytest.warns(ForgeWarning, match="could not be saved.*No space") as caught:
         fit_like_eager(Classifier(), {"cache_dir": "cache"}, val=data())
-    assert sum(each.category is ForgeWarning for each in caught) == 1
+    assert sum(warning.category is ForgeWarning for warning in caught) == 1
     assert os.listdir("cache") == [cache.FILE_NAME]
     assert STORED.read_bytes() == before
 
 
+@pytest.mark.heavy
 def test_a_read_only_folder_is_read_if_it_holds_a_cache_and_refused_if_not(machine, monkeypatch):
     save(machine, FIRST)
     before, inductor = STORED.read_bytes(), machine(SECOND)

@@ -28,6 +28,7 @@ X = torch.linspace(-1, 1, 12).reshape(3, 4)
     ],
     ids=str,
 )
+@pytest.mark.heavy
 def test_selection(settings, compiled, graphs):
     report, backend = run_like_eager(Classifier(3), X, fullgraph=True, **settings)
     assert (" ".join(report.compiled), report.graphs) == (compiled, graphs)
@@ -50,6 +51,7 @@ def test_blocks_are_required_when_asked_for():
         compile_model(Classifier(1), backend="eager", regions="blocks")
 
 
+@pytest.mark.heavy
 def test_stock_layers_compile_and_share_graphs():
     layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
     model = nn.Sequential(nn.Linear(4, 4), nn.TransformerEncoder(layer, 10))
@@ -58,6 +60,7 @@ def test_stock_layers_compile_and_share_graphs():
     assert "1.layers.* (10)" in str(report)
 
 
+@pytest.mark.heavy
 def test_blocks_of_other_sizes_keep_static_shapes():
     model = nn.Sequential(nn.Linear(4, 6), Block(6), Block(6), nn.Linear(6, 8), Block(8), Block(8))
     report, _ = run_like_eager(model, X, regions="blocks")
@@ -78,6 +81,7 @@ def test_a_blocks_hooks_and_checkpointing_stay_outside_its_graph():
     assert not any(traced)
 
 
+@pytest.mark.heavy
 def test_a_break_inside_a_sequential_leaves_the_other_layers_compiled():
     class Noisy(nn.Module):
         def forward(self, x):
@@ -101,6 +105,7 @@ DECODERS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_a_hugging_face_decoder_shares_one_graph_with_its_cache_on(decoder):
     def logits_and_cache(output):
@@ -114,6 +119,7 @@ def test_a_hugging_face_decoder_shares_one_graph_with_its_cache_on(decoder):
     assert (report.graphs, report.recompiles, backend.runs) == (1, (), 20)
 
 
+@pytest.mark.heavy
 def test_generation_reads_each_layers_own_cache():
     model = DECODERS["llama"]().eval()
     arguments = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}

@@ -72,6 +72,7 @@ def fresh_dynamo():
 
 @pytest.mark.parametrize("own_forward", [False, True])
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.heavy
 def test_to_uncompiled_leaves_no_trace(form, own_forward):
     model, backend = Classifier(), Counting()
     if own_forward:
@@ -134,6 +135,7 @@ def saved_and_loaded(model):
 
 @pytest.mark.parametrize("regions", ["steps", "blocks"])
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each)), saved_and_loaded])
+@pytest.mark.heavy
 def test_a_copy_runs_its_own_weights_compiled(duplicate, regions):
     model = compile_model(Classifier(), backend="eager", regions=regions)
     original = model(X)
@@ -161,6 +163,7 @@ def test_the_module_looks_as_it_did():
 
 
 @pytest.mark.parametrize("regions", ["steps", "blocks"])
+@pytest.mark.heavy
 def test_hooks_added_and_removed_later_act_as_in_eager(regions):
     eager = Classifier()
     model = compile_model(copy.deepcopy(eager), backend="eager", regions=regions)
@@ -173,6 +176,7 @@ def test_hooks_added_and_removed_later_act_as_in_eager(regions):
         assert torch.equal(model(X), eager(X))
 
 
+@pytest.mark.heavy
 def test_compiling_again_replaces_the_settings():
     first, second = Counting(), Counting()
     model = compile_model(Classifier(), backend=first, regions="blocks")
@@ -200,6 +204,7 @@ def test_a_refused_setting_leaves_the_earlier_compilation():
         {"backend": Counting(), "options": {"mine": 1}, "dynamic": True},
     ],
 )
+@pytest.mark.heavy
 def test_from_compiled_keeps_the_wrappers_settings(arguments):
     model = nn.Linear(2, 2)
     assert from_compiled(torch.compile(model, **arguments)) is model
@@ -236,6 +241,7 @@ def test_disabled_does_nothing():
     assert attributes(model) == before
 
 
+@pytest.mark.heavy
 def test_dynamo_settings_are_scoped_to_the_call():
     def settings():
         return torch._dynamo.config.get_config_copy(), torch.compiler.config.get_config_copy()
@@ -248,6 +254,7 @@ def test_dynamo_settings_are_scoped_to_the_call():
     assert len(contextvars.copy_context()) == variables
 
 
+@pytest.mark.heavy
 def test_an_observer_sees_eager_operations_and_spoils_nothing():
     model = compile_model(Classifier(), backend=(backend := Counting()))
     with FlopCounterMode(display=False) as counter:
@@ -257,6 +264,7 @@ def test_an_observer_sees_eager_operations_and_spoils_nothing():
     assert backend.runs == 1
 
 
+@pytest.mark.heavy
 def test_threads_can_share_a_module():
     model = compile_model(Classifier(), backend="eager")
     expected, before, outputs = model(X), attributes(model), []

@@ -37,6 +37,7 @@ def settings(**arguments):
         ({"compiler": lambda function: function, "dynamic": True}, TypeError, r"compiler\(function, dynamic=...\)"),
         ({"cache_dir": " "}, ValueError, "empty path"),
         ({"on_unsupported": "warning"}, ValueError, "Did you mean 'warn'"),
+        ({"measure": True}, ValueError, "a number of steps"),
         ({"full_graph": True}, TypeError, "Did you mean 'fullgraph'"),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
@@ -135,6 +136,8 @@ def test_a_deepspeed_style_config(config, changed):
         ('{"compile": {"kwargs": {"backend": "eager"}}}', "Set `compile.backend`"),
         ('{"compile": {"enable": true}}', "Did you mean 'enabled'"),
         ('{"compile": true}', "must be a dict"),
+        pytest.param("[" * 200_000, "not valid JSON", id="nested"),
+        pytest.param(str(list(range(100_000))), r"must be a dict.{,80}$", id="long"),
         ('{"compile": ', "config.json is not valid JSON"),
     ],
 )

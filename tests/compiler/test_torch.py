@@ -8,7 +8,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_forge.compiler import internals
+from lightning_forge.compiler import _torch
 from tests.compiler.models import Counting
 
 X = torch.ones(3)
@@ -17,10 +17,10 @@ X = torch.ones(3)
 def test_activity_tells_of_graphs_breaks_and_recompiles():
     def function(x):
         x = x.sin()
-        internals.graph_break()
+        torch._dynamo.graph_break()
         return x
 
-    activity, compiled = internals.Activity(), torch.compile(function, backend="eager")
+    activity, compiled = _torch.Activity(), torch.compile(function, backend="eager")
     assert not activity.is_new()
     compiled(X)
     assert activity.is_new()
@@ -39,24 +39,24 @@ def test_a_forbidden_break_raises_before_anything_runs():
         print(end="")
 
     x = torch.zeros(3)
-    with pytest.raises(internals.Untraceable) as caught, internals.error_on_graph_break(True):
+    with pytest.raises(_torch.GraphBreak) as caught, _torch.dynamo_settings([], one_graph=True):
         torch.compile(function, backend="eager")(x)
     assert not x.any()
-    assert internals.user_stack(caught.value)[-1].filename == __file__
+    assert _torch.user_stack(caught.value)[-1].filename == __file__
 
 
 def test_a_backends_failure_has_a_known_type():
-    with pytest.raises(internals.CompilerFailed) as caught:
+    with pytest.raises(_torch.CompilerFailure) as caught:
         torch.compile(lambda x: x.cos(), backend=lambda graph, inputs: 1 / 0)(X)
-    assert isinstance(caught.value, internals.AnyCompileFailure)
+    assert not isinstance(caught.value, _torch.GraphBreak)
 
 
 def test_inline_only_is_traced_into_but_never_compiled_alone():
-    inner, backend = internals.inline_only(lambda x: x.tan()), Counting()
+    inner, backend = _torch.inline_only(lambda x: x.tan()), Counting()
 
     def outer(x):
         for _ in range(2):
-            internals.graph_break()  # in a loop, so this frame runs eagerly and Dynamo looks at those it calls
+            torch._dynamo.graph_break()  # in a loop, so this frame runs eagerly and Dynamo looks at those it calls
             x = inner(x)
         return x
 
@@ -69,21 +69,21 @@ def test_inline_only_is_traced_into_but_never_compiled_alone():
 def test_integers_that_match_are_symbolic_at_once():
     compiled = torch.compile(lambda x, index: x * index, backend=(backend := Counting()))
     for index in range(2, 5):
-        with internals.dynamo_settings([r"L\['index'\]"]):
+        with _torch.dynamo_settings([r"L\['index'\]"], one_graph=False):
             compiled(X, index)
     assert len(backend.graphs) == 1
 
 
 def test_disabled_functions_are_recognised():
-    assert internals.is_disabled(torch.compiler.disable(lambda: None))
-    assert not internals.is_disabled(torch.compile(lambda: None, backend="eager"))
+    assert _torch.is_disabled(torch.compiler.disable(lambda: None))
+    assert not _torch.is_disabled(torch.compile(lambda: None, backend="eager"))
 
 
 def test_observers_and_the_backward_pass_are_noticed():
     seen = []
 
     def look(x):
-        seen.append((internals.is_observed(), internals.is_in_backward(), internals.is_in_ddp()))
+        seen.append((_torch.is_observed(), _torch.is_in_backward(), _torch.is_in_ddp()))
         return x + 1
 
     look(X)
@@ -97,14 +97,14 @@ def test_observers_and_the_backward_pass_are_noticed():
 
 def test_inductors_settings():
     config = importlib.import_module("torch._inductor.config")
-    assert internals.inductor_modes()["reduce-overhead"] == {"triton.cudagraphs": True}
-    assert "max_autotune" in internals.inductor_options()
-    with internals.eager_randomness():
+    assert _torch.inductor_modes()["reduce-overhead"] == {"triton.cudagraphs": True}
+    assert "max_autotune" in _torch.inductor_options()
+    with _torch.eager_randomness():
         assert config.fallback_random
     assert not config.fallback_random
 
 
 def test_the_toolchain_of_this_machine_is_found():
-    assert internals.dynamo_problem() is None
-    assert internals.cpp_compiler()
-    assert not internals.has_triton() or torch.accelerator.is_available()
+    assert _torch.dynamo_problem() is None
+    assert _torch.cpp_compiler()
+    assert not _torch.has_triton() or torch.accelerator.is_available()

@@ -10,9 +10,12 @@ from torch import nn
 from torch._dynamo.backends import registry
 from torch.utils.checkpoint import checkpoint
 
-from lightning_forge import Compile, compile_model, compile_report
-from tests.callbacks.test_compile_idioms import Metrics
+from lightning_forge import Compile, ForgeWarning, compile_model, compile_report
+from tests.callbacks.test_compile_idioms import Logs
 from tests.compiler.models import Block, attributes, fit, run_like_eager
+from tests.compiler.random_models import Residual
+
+pytestmark = pytest.mark.heavy
 
 X = torch.linspace(-1, 1, 12).reshape(3, 4)
 
@@ -105,8 +108,8 @@ def test_so_do_blocks_that_a_memory_budget_may_recompute():
     assert (compile_report(model).graphs, compile_report(model).shared) == (1, ())
 
 
-def test_a_step_with_logging_and_metrics_keeps_its_graph_from_fit_to_fit():
-    model = Metrics()
+def test_a_step_with_logging_keeps_its_graph_from_fit_to_fit():
+    model = Logs()
     model.blocks = nn.ModuleList(Block() for _ in range(4))
     eager, callback = copy.deepcopy(model), Compile(backend="aot_eager", check=True)
     for _ in range(2):
@@ -130,14 +133,35 @@ class Breaking(Layer):
         return super().forward(x, skip)
 
 
-@pytest.mark.parametrize("layer", [Averaging, Breaking])
+class SpectrallyNormalized(Layer):
+    def __init__(self):
+        super().__init__()
+        nn.utils.spectral_norm(self.linear)  # writes to its buffers with `out=`
+
+    def __deepcopy__(self, memo):
+        (other := type(self)()).load_state_dict(self.state_dict())
+        other.offset = self.offset
+        return other
+
+
+class Distilling(Layer):
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.Linear(4, 4)
+
+    def forward(self, x, skip):
+        return super().forward(x, skip) + self.teacher(x).detach()
+
+
+@pytest.mark.parametrize("layer", [Averaging, Breaking, SpectrallyNormalized, Distilling])
 def test_blocks_that_cannot_be_subgraphs_compile_flat_and_run_once(layer):
     model = Tower()
     model.layers = nn.ModuleList(layer() for _ in range(4))
     report, _ = run_like_eager(model, X, backend="aot_eager")
     assert report.graphs >= 1
     assert bool(report.graph_breaks) == (layer is Breaking)
-    assert not report.shared or layer is Averaging  # newer releases can
+    assert not report.shared
+    assert layer is Breaking or "is compiled flat" in report.fallbacks[0].reason
 
 
 @pytest.mark.parametrize(
@@ -163,6 +187,50 @@ def test_a_hugging_face_decoder_shares_its_layers(graphs):
     assert (report.graphs, len(report.shared), len(subgraphs(graphs[0]))) == (1, 4, 1)
 
 
+@pytest.mark.inductor
+def test_inductors_backward_pass_leaves_the_weights_alone():
+    class Scaling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.dropout = nn.Parameter(torch.ones(64)), nn.Dropout()
+
+        def forward(self, x):
+            return self.dropout(x * self.weight)
+
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.blocks = nn.Parameter(torch.ones(64)), nn.ModuleList(Scaling() for _ in range(4))
+
+        def forward(self, x):
+            x = x * self.scale
+            return torch.stack([block(x) for block in self.blocks])
+
+    (model := compile_model(Branches()))(torch.ones(64)).sum().backward()
+    assert len(compile_report(model).shared) == 4
+    assert all((weight == 1).all() for weight in model.parameters())
+
+
+@pytest.mark.inductor
+def test_inductor_keeps_the_inputs_that_blocks_save_for_their_backward_pass():
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), *(Residual() for _ in range(4)))
+    model[2].requires_grad_(False)  # it is compiled flat, between the subgraphs
+    report, _ = run_like_eager(model, X, backend="inductor")
+    assert len(report.shared) == 4
+
+
+def test_a_double_backward_through_shared_blocks():
+    def penalty(model):
+        torch.autograd.grad(model(x := X.clone().requires_grad_()).sum(), x, create_graph=True)[0].norm().backward()
+        return [weight.grad for weight in model.parameters()]
+
+    expected = penalty(copy.deepcopy(model := nn.Sequential(*(Residual() for _ in range(4)))))
+    with pytest.warns(ForgeWarning, match="double backward"):
+        torch.testing.assert_close(penalty(compile_model(model, backend="aot_eager")), expected)
+    assert len(compile_report(model).shared) == 4
+
+
+@pytest.mark.inductor
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_inductor_draws_a_mask_for_each_call_of_a_block_and_uses_it_backward_too(device):
     class Dropping(nn.Module):
@@ -184,5 +252,5 @@ def test_inductor_draws_a_mask_for_each_call_of_a_block_and_uses_it_backward_too
     outputs.sum().backward()
     # The output is linear in the weights, so this holds if, and only if, both passes used the same masks.
     torch.testing.assert_close(
-        sum((each * each.grad).sum() for each in model.parameters()), outputs.sum(), rtol=0, atol=1e-3
+        sum((weight * weight.grad).sum() for weight in model.parameters()), outputs.sum(), rtol=0, atol=1e-3
     )

@@ -1,0 +1,1 @@
+"""The graphs that Dynamo captures: compiling them, and keeping their gradients equal to eager's."""

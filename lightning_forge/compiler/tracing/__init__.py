@@ -1,0 +1,1 @@
+"""What Dynamo sees of a method, and what it reports."""

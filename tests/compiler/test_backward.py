@@ -1,0 +1,195 @@
+"""Gradients of compiled graphs, where AOTAutograd alone would give others than eager."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_forge import CompileError, ForgeWarning, compile_model, compile_report
+from tests.compiler.random_models import Queued, WritesWithOut
+
+X = torch.linspace(-1, 1, 16).reshape(4, 4)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self, second=lambda self, features: self.idle(features)):
+        super().__init__()
+        self.body, self.head, self.idle = (nn.Linear(4, 4) for _ in range(3))
+        self.second = second
+
+    def forward(self, x):
+        features = self.body(x).tanh()
+        return self.head(features), self.second(self, features)
+
+
+def assert_same_gradients(model, step, rtol=1e-5, **settings):
+    """Run `step(model)` compiled and on an eager copy, and compare its result, the state and the gradients."""
+    results = []
+    for variant in (copy.deepcopy(model), compile_model(model, **{"backend": "aot_eager"} | settings)):
+        torch.manual_seed(0)
+        result = step(variant)
+        results.append((result, variant.state_dict(), {name: p.grad for name, p in variant.named_parameters()}))
+    torch.testing.assert_close(*results, rtol=rtol, atol=1e-5)
+    return compile_report(model)
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        lambda self, features: self.idle(features),
+        lambda self, features: self.idle(features).chunk(2),
+        lambda self, features: (self.idle(features), features.relu().sqrt()),
+        lambda self, features: checkpoint(self.idle, features, use_reentrant=False),
+    ],
+    ids=["tensor", "views", "infinite derivative", "checkpointed"],
+)
+@pytest.mark.heavy
+def test_an_output_outside_the_loss_causes_no_gradient(second):
+    report = assert_same_gradients(model := TwoHeads(second), lambda model: model(X)[0].sum().backward())
+    assert model.idle.weight.grad is None
+    assert (report.graphs, report.fallbacks) == (1, ())
+
+
+def test_one_graph_serves_whichever_outputs_are_used():
+    def step(model):
+        seen = []
+        for used in ([0], [1], [0, 1]):
+            model.zero_grad()
+            outputs = model(X)
+            sum(outputs[index].sum() for index in used).backward()
+            seen.append([weight.grad for weight in model.parameters()])
+        return seen
+
+    assert assert_same_gradients(TwoHeads(), step).graphs == 1
+
+
+def test_a_gradient_that_is_zero_in_eager_stays_zero():
+    assert_same_gradients(model := TwoHeads(), lambda model: (0 * model(X)[0]).sum().backward())
+    assert not model.head.weight.grad.any()
+
+
+@pytest.mark.heavy
+def test_a_graph_that_feeds_only_an_unused_output_gets_no_gradient():
+    class Breaking(TwoHeads):
+        def forward(self, x):
+            features = self.idle(x)
+            print(end="")
+            return self.head(x), self.body(features)
+
+    assert assert_same_gradients(Breaking(), lambda model: model(X)[0].sum().backward()).graphs == 2
+
+
+@pytest.mark.heavy
+def test_the_hook_of_an_idle_weight_is_called_only_with_a_gradient():
+    def step(model):
+        model.idle.weight.register_hook(lambda gradient: seen.append(gradient.clone()))
+        seen = []
+        for used in (0, 1):
+            model(X)[used].sum().backward()
+        return seen
+
+    assert_same_gradients(TwoHeads(), step)
+
+
+@pytest.mark.parametrize(
+    ("block", "backend"),
+    [(WritesWithOut, "aot_eager"), (Queued, "aot_eager"), pytest.param(Queued, "inductor", marks=pytest.mark.inductor)],
+)
+@pytest.mark.heavy
+def test_the_backward_pass_sees_a_buffer_as_the_forward_pass_did(block, backend):
+    assert_same_gradients(block(), lambda model: model(X).sum().backward(), backend=backend)
+
+
+def test_retain_graph_may_begin_later():
+    def step(model):
+        model(X).sum().backward()
+        loss = model(X).square().sum()
+        for retain_graph in (True, False):
+            loss.backward(retain_graph=retain_graph)
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Tanh(), nn.Linear(4, 4))
+    assert not assert_same_gradients(model, step).fallbacks
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.heavy
+def test_a_gradient_penalty_that_begins_later_is_exact_and_updates_buffers_once(precision):
+    def step(model):
+        model(X).sum().backward()
+        model.zero_grad()
+        for _ in range(2):
+            with torch.autocast("cpu", enabled=precision == torch.bfloat16):
+                score = model(x := X.clone().requires_grad_()).square().sum()
+            torch.autograd.grad(score, x, create_graph=True)[0].square().sum().backward()
+
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4), nn.Dropout(), WritesWithOut())
+    with pytest.warns(ForgeWarning, match="`forward` needs a double backward.*runs eagerly") as caught:
+        assert_same_gradients(model, step, rtol=5e-2 if precision == torch.bfloat16 else 1e-5)
+    assert sum(warning.category is ForgeWarning for warning in caught) == 1
+
+
+def test_a_double_backward_that_cannot_be_recomputed_names_the_setting():
+    model = compile_model(nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4)), backend="aot_eager")
+    score = model((x := X.clone().requires_grad_()) * 2).sum()
+    with pytest.raises(CompileError, match=r"(?s)double backward.*in place.*`exclude`"):
+        torch.autograd.grad(score, x, create_graph=True)
+
+
+def test_retain_grad_on_a_tensor_that_the_graph_goes_on_to_use():
+    def step(model):
+        output, features = model(X)
+        features.retain_grad()
+        (output.sum() + features.square().sum()).backward()
+        return features.grad
+
+    with pytest.warns(ForgeWarning, match="retain_grad"):
+        assert_same_gradients(TwoHeads(lambda self, features: features), step)
+
+
+@pytest.mark.heavy
+def test_a_method_that_differentiates_its_own_intermediate_runs_eagerly():
+    class Saliency(TwoHeads):
+        def forward(self, x):
+            score = self.head(features := self.body(x)).square().sum()
+            return score * torch.autograd.grad(score, features, retain_graph=True)[0].norm()
+
+    with pytest.warns(ForgeWarning, match="gradient of an intermediate tensor"):
+        report = assert_same_gradients(Saliency(), lambda model: [model(X).backward() for _ in range(2)])
+    assert report.compiled == ("forward", "body", "head")
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_inputs_are_freed_without_the_garbage_collector(backward):
+    model = compile_model(TwoHeads(), backend="aot_eager")
+    model(X.clone())
+    gc.disable()
+    try:
+        alive = weakref.ref(x := X.clone())
+        loss = model(x)[0].sum()
+        loss = loss.backward() or loss if backward else None
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.inductor
+def test_an_output_keeps_its_gradient_beside_a_detached_copy():
+    class Twins(nn.Linear):
+        def forward(self, x):
+            loss = super().forward(x).square().sum()
+            return 0 + loss, loss.detach() * 1, loss.detach().clone(), x.detach()
+
+    eager, x = Twins(4, 2), torch.randn(3, 4)
+    model = compile_model(copy.deepcopy(eager), options={"cpp.simdlen": 1})
+    actual, expected = model(x), eager(x)
+    torch.testing.assert_close(actual, expected)
+    assert [output.requires_grad for output in actual] == [True, False, False, False]
+    assert len({output.data_ptr() for output in actual[:3]}) == 3
+    assert actual[3].data_ptr() == x.data_ptr()
+    torch.autograd.backward([actual[0], expected[0]])
+    torch.testing.assert_close(model.weight.grad, eager.weight.grad)
