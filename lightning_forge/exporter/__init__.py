@@ -2,27 +2,50 @@
 
 from lightning_forge.exporter.api import export_model, verify_export
 from lightning_forge.exporter.calls import check_example
-from lightning_forge.exporter.existing import verify_all
-from lightning_forge.exporter.exporting import export_all
-from lightning_forge.exporter.paths import check_paths, output_paths
-from lightning_forge.exporter.report import ExportReport
+from lightning_forge.exporter.formats.registry import format_of, import_format
+from lightning_forge.exporter.inputs.capture import Captured, Sample, has_example, needs_batches, observe
+from lightning_forge.exporter.model.checkpoint import provenance
+from lightning_forge.exporter.paths import check_paths, output_paths, unused_options
+from lightning_forge.exporter.pipeline.export import run_export
+from lightning_forge.exporter.pipeline.load import ExportedModel, load_export
+from lightning_forge.exporter.pipeline.preflight import Preflight, check_destination, run_preflight
+from lightning_forge.exporter.pipeline.request import ExportRequest
+from lightning_forge.exporter.pipeline.verify import run_verify
+from lightning_forge.exporter.report import ExportReport, TensorSpec
 from lightning_forge.exporter.settings import ExportSettings
-from lightning_forge.exporter.swaps import portable_layers, register_swap
-from lightning_forge.exporter.trial import Preflight, check_destination, preflight
+from lightning_forge.exporter.swaps import Swap, portable_layers, register_swap
+from lightning_forge.exporter.verification.checks import Check, CheckResult, LoadedFile
 
 __all__ = [
+    "Captured",
+    "Check",
+    "CheckResult",
     "ExportReport",
+    "ExportRequest",
     "ExportSettings",
+    "ExportedModel",
+    "LoadedFile",
     "Preflight",
+    "Sample",
+    "Swap",
+    "TensorSpec",
     "check_destination",
     "check_example",
     "check_paths",
-    "export_all",
     "export_model",
+    "format_of",
+    "has_example",
+    "import_format",
+    "load_export",
+    "needs_batches",
+    "observe",
     "output_paths",
     "portable_layers",
-    "preflight",
+    "provenance",
     "register_swap",
-    "verify_all",
+    "run_export",
+    "run_preflight",
+    "run_verify",
+    "unused_options",
     "verify_export",
 ]

@@ -1,21 +1,46 @@
 """The two functions that users call."""
 
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict, Unpack
 
+import torch
 from torch import nn
 
 from lightning_forge.common.files import PathLike
 from lightning_forge.exporter.calls import check_example
-from lightning_forge.exporter.existing import verify_all
-from lightning_forge.exporter.exporting import export_all
+from lightning_forge.exporter.model.checkpoint import provenance
 from lightning_forge.exporter.paths import check_paths
+from lightning_forge.exporter.pipeline.export import run_export
+from lightning_forge.exporter.pipeline.request import ExportRequest
+from lightning_forge.exporter.pipeline.verify import run_verify
 from lightning_forge.exporter.report import ExportReport
 from lightning_forge.exporter.settings import ExportSettings
 
 
+class ExportKeywords(TypedDict, total=False):
+    """The keyword arguments of `export_model` and `verify_export`, for editors and type checkers."""
+
+    method: str | Callable[..., Any] | None
+    submodules: str | Sequence[str] | None
+    outputs: str | Sequence[str] | Mapping[str, str] | None
+    weights: PathLike | None
+    dynamic: str | bool | Mapping[str, int | Sequence[int] | Mapping[int, str | None]] | None
+    dtype: str | torch.dtype | None
+    opset: int | None
+    swaps: Mapping[Any, Any] | None
+    tolerance: float | None
+    device: str | torch.device
+    script: str | Sequence[str] | None
+    check_inputs: Any
+    metadata: Mapping[str, str] | None
+    format: str | None
+    quantize: str | None
+    generate: bool
+
+
 def export_model(
-    module: nn.Module, path: PathLike | Sequence[PathLike], inputs: Any = None, **settings: Any
+    module: nn.Module, path: PathLike | Sequence[PathLike], inputs: Any = None, **settings: Unpack[ExportKeywords]
 ) -> ExportReport:
     """Write `module` to a file, which appears only after it has been reloaded and has matched the model.
 
@@ -27,21 +52,48 @@ def export_model(
             `.pt` or `.ts` (TorchScript).
         inputs: One example call: a tensor, a tuple of positional arguments, a dict of keyword arguments, or a function
             that returns one. The default is the module's `example_input_array`.
-        **settings: `method`, `submodules`, `weights`, `dynamic`, `dtype`, `opset`, `swaps`, `tolerance`, `device`,
-            `script` and `check_inputs`, as `Export` takes them.
+
+    Keyword Args:
+        method: The name of the method or submodule to export, or a function of the module and the inputs. The default
+            is `forward_for_export`, else `forward`.
+        submodules: Export each of these to a file of its own.
+        outputs: The names of the outputs to keep, or a dict that also renames them.
+        weights: A checkpoint to export in place of the module's own weights.
+        dynamic: "auto", False for fixed shapes, or the dynamic axes by input, such as `{"x": {0: "batch"}}`.
+        dtype: That of the file's weights and float inputs. The default is float32.
+        opset: The ONNX opset.
+        swaps: Replacements for layers, by class or by name.
+        tolerance: The largest error that passes, as a fraction of an output's scale.
+        device: Where the file is verified: "auto", "cpu", "cuda" or "cuda:N".
+        script: The submodules that TorchScript compiles instead of tracing them.
+        check_inputs: Further example calls to verify on.
+        metadata: Strings to store in the report, and in an ONNX file.
+        format: "aoti" makes a `.pt2` path an AOTInductor package. The default is the extension's format.
+        quantize: "int8" quantizes an ONNX file, calibrated on `inputs` and `check_inputs`.
+        generate: Export the Hugging Face model inside `module` for decoding, with a key-value cache. It needs no
+            `inputs`; any that are given are prompts to verify on.
 
     Returns:
-        The report of the first file. Each file has its own beside it, which `ExportReport.load` reads.
+        The report of the first file. Its `others` has those of any further files.
 
     Raises:
         ExportError: The model cannot be exported, or a file does not match it. No file has been replaced.
+
+    Example:
+        >>> report = export_model(nn.Linear(4, 2), "model.onnx", torch.randn(3, 4))
+        >>> report.axes
+        {'input': {0: 'batch'}}
     """
-    paths, checked = _checked(module, path, inputs, settings)
-    return export_all(module, paths, checked, inputs=inputs)[0]
+    request = _request(module, path, inputs, settings)
+    if (checked := request.settings).weights is not None:
+        metadata = provenance(checked.weights) | checked.metadata
+        request = dataclasses.replace(request, settings=dataclasses.replace(checked, metadata=metadata))
+    reports = run_export(request)
+    return _with_others(reports[0], reports)
 
 
 def verify_export(
-    module: nn.Module, path: PathLike | Sequence[PathLike], inputs: Any = None, **settings: Any
+    module: nn.Module, path: PathLike | Sequence[PathLike], inputs: Any = None, **settings: Unpack[ExportKeywords]
 ) -> ExportReport:
     """Compare an existing file with `module`, and write nothing. `.pt2` and TorchScript files must be trusted.
 
@@ -57,15 +109,17 @@ def verify_export(
     Raises:
         ExportError: A file cannot be loaded, or the model does not run on the example.
     """
-    paths, checked = _checked(module, path, inputs, settings)
-    return min(verify_all(module, paths, checked, inputs=inputs), key=lambda report: report.passed)
+    reports = run_verify(_request(module, path, inputs, settings))
+    return _with_others(min(reports, key=lambda report: report.passed), reports)
 
 
-def _checked(
-    module: object, path: object, inputs: Any, given: dict[str, Any]
-) -> tuple[tuple[str, ...], ExportSettings]:
+def _request(module: object, path: object, inputs: Any, keywords: Mapping[str, Any]) -> ExportRequest:
     if not isinstance(module, nn.Module):
         raise TypeError(f"`module` must be an nn.Module, not {type(module).__name__}.")
-    settings = ExportSettings.from_keywords(given)
+    settings = ExportSettings.from_keywords(keywords)
     check_example("inputs", inputs)
-    return check_paths(path, settings), settings
+    return ExportRequest(module, check_paths(path, settings), settings, inputs)
+
+
+def _with_others(chosen: ExportReport, reports: list[ExportReport]) -> ExportReport:
+    return dataclasses.replace(chosen, others=tuple(report for report in reports if report is not chosen))

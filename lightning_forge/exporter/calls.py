@@ -5,10 +5,15 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from lightning_forge.common import trees
 from lightning_forge.common.arguments import import_object
-from lightning_forge.exporter import trees
+from lightning_forge.common.files import resolve
+from lightning_forge.errors import ExportError
+
+_SAVED = ".pt"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,6 +26,12 @@ class Call:
     def tensors(self) -> dict[str, Tensor]:
         """Return the tensors, uncopied, by their place in the call: "0", "1.mask", "attention_mask"."""
         return {".".join(map(str, path[1:])): tensor for path, tensor in trees.tensors(self._tree())}
+
+    def named_tensors(self, signature: inspect.Signature) -> dict[str, Tensor]:
+        """Like `tensors`, with the names of positional arguments: "x", "batch.mask"."""
+        names = dict(enumerate(parameter.name for parameter in positional_parameters(signature)))
+        arguments = {names.get(index, index): value for index, value in enumerate(self.args)} | dict(self.kwargs)
+        return {".".join(map(str, path)): tensor for path, tensor in trees.tensors(arguments)}
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Call":
         """Return a copy in which `function` has replaced each tensor, in the order of `tensors`."""
@@ -41,15 +52,27 @@ class Observed:
     Attributes:
         calls: A few calls. Those whose tensors are not the first one's by name and rank are ignored.
         varied: The axes whose size differed between batches, by the keys of `Call.tensors`.
+        notes: What was found or guessed about the calls, for the report.
+        warnings: Notes that the user should not miss. They go into the report too.
     """
 
     calls: Sequence[Call]
     varied: Mapping[str, Collection[int]] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def positional_parameters(signature: inspect.Signature) -> list[inspect.Parameter]:
+    """Return the named parameters that can be given by position."""
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return [parameter for parameter in signature.parameters.values() if parameter.kind in kinds]
 
 
 def check_example(argument: str, value: object) -> None:
-    """Raise unless `value` is None, an example call, a function that returns one, or the import path of either."""
+    """Raise unless `value` is None, an example call, a function that returns one, an import path or a `.pt` file."""
     if isinstance(value, str):
+        if value.endswith(_SAVED):
+            return
         value = import_object(argument, value)
     if value is not None and not callable(value) and not trees.has_tensors(value):
         raise TypeError(
@@ -59,9 +82,9 @@ def check_example(argument: str, value: object) -> None:
 
 
 def evaluate(argument: str, value: Any) -> Any:
-    """Import `value` if it is an import path, and call it if it is a function."""
+    """Load `value` if it names a `.pt` file, import it if it is an import path, and call it if it is a function."""
     if isinstance(value, str):
-        value = import_object(argument, value)
+        value = _load(argument, value) if value.endswith(_SAVED) else import_object(argument, value)
     return value() if callable(value) and not trees.has_tensors(value) else value
 
 
@@ -80,6 +103,18 @@ def as_call(argument: str, value: Any, signature: inspect.Signature) -> Call:
         f"`{argument}` does not fit the method's arguments ({', '.join(signature.parameters)}): {errors[0]}. "
         "A tuple or list holds positional arguments, and a dict keyword arguments."
     )
+
+
+def _load(argument: str, path: str) -> Any:
+    try:
+        filesystem, inner = resolve(path)
+        with filesystem.open(inner, "rb") as file:
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise ExportError(
+            f"`{argument}={path!r}` cannot be read ({type(error).__name__}: {error!s:.200}). Give a file from "
+            "`torch.save` that holds only tensors, numbers and strings, in tuples, lists and dicts."
+        ) from error
 
 
 def _readings(value: Any) -> list[Call]:

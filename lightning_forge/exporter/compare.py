@@ -1,15 +1,15 @@
 """How far a file's output is from the model's."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from lightning_forge.exporter.interface import Tensors
-
 TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+TF32_TOLERANCE = TOLERANCES[torch.float16]  # both keep 10 bits of the mantissa
 
-_FILL = 1e4  # masks are filled with values at least this large
+MASK_FILL = 1e4  # masks are filled with values at least this large
 _CHUNK = 1 << 18
 _SAMPLE = 1 << 16
 # ONNX Runtime approximates the logistic function to within this, however small its value.
@@ -27,7 +27,7 @@ def scale_of(expected: Tensor) -> float:
     sample = flat if flat.numel() <= _SAMPLE else flat[torch.arange(_SAMPLE) * 2_654_435_761 % flat.numel()]
     magnitudes = torch.cat([sample, *(_extremes(part) for part in flat.split(_CHUNK))]).double().abs()
     magnitudes = magnitudes[magnitudes.isfinite() & (magnitudes > 0)]
-    ordinary, huge = magnitudes[magnitudes < _FILL], magnitudes[magnitudes >= _FILL]
+    ordinary, huge = magnitudes[magnitudes < MASK_FILL], magnitudes[magnitudes >= MASK_FILL]
     if len(ordinary) and len(huge) and huge.min() > 10 * ordinary.max():
         magnitudes = ordinary
     if not len(magnitudes):
@@ -60,15 +60,23 @@ def error_of(expected: Tensor, actual: Tensor, scale: float | None = None) -> fl
     return worst
 
 
-def agree(expected: Tensors, actual: list[Tensor], tolerance: float) -> bool:
-    """Whether two results have the same shapes, and values within `tolerance`."""
+def agree(expected: Mapping[str, Tensor], actual: list[Tensor], tolerance: float) -> bool:
+    """Whether two results have the same shapes, NaN in the same places, and other values within `tolerance`."""
     return len(expected) == len(actual) and all(
-        want.shape == got.shape and error_of(want, got.cpu()) <= tolerance
+        want.shape == got.shape and error_of(*without_shared_nan(want, got.cpu())) <= tolerance
         for want, got in zip(expected.values(), actual, strict=True)
     )
 
 
-def has_nan(outputs: Tensors) -> list[str]:
+def without_shared_nan(expected: Tensor, actual: Tensor) -> tuple[Tensor, Tensor]:
+    """Return both tensors with zero wherever both hold NaN."""
+    if not has_nan({"": expected}):
+        return expected, actual
+    shared = expected.isnan() & actual.isnan()
+    return expected.masked_fill(shared, 0), actual.masked_fill(shared, 0)
+
+
+def has_nan(outputs: Mapping[str, Tensor]) -> list[str]:
     """Return the names of the outputs that hold a NaN."""
     return [name for name, each in outputs.items() if each.numel() and is_inexact(each) and _real(each).max().isnan()]
 

@@ -1,20 +1,22 @@
-"""Choosing the device to verify on, and what happens when it cannot be used."""
+"""Choosing the device to verify on, falling back from it, and making a model compute alike on every device."""
 
 import contextlib
 import ctypes
 import dataclasses
 import gc
 import itertools
+import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import diagnosis
+from lightning_forge.exporter import _torch, diagnostics
 
 T = TypeVar("T")
 
@@ -28,7 +30,7 @@ class DeviceError(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Wanted:
+class DeviceRequest:
     """The device to verify on, and whether the user asked for it by name."""
 
     device: torch.device
@@ -38,11 +40,12 @@ class Wanted:
     def choose(cls, setting: str, module: nn.Module, run_device: torch.device | None) -> Self:
         """Read the `device` setting. Without a run, "auto" is the device that the model is on."""
         if run_device is None:
-            run_device = next((each.device for each in itertools.chain(module.parameters(), module.buffers())), CPU)
+            tensors = itertools.chain(module.parameters(), module.buffers())
+            run_device = next((tensor.device for tensor in tensors), CPU)
         device = run_device if setting == "auto" else torch.device(setting)
         if device.type != "cuda":
             return cls(CPU, False)
-        indices = [each.index for each in (device, run_device) if each.type == "cuda" and each.index is not None]
+        indices = [gpu.index for gpu in (device, run_device) if gpu.type == "cuda" and gpu.index is not None]
         current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         return cls(torch.device("cuda", indices[0] if indices else current), setting != "auto")
 
@@ -58,7 +61,7 @@ class Wanted:
 
     def fall_back(self, error: Exception) -> str:
         """Return the note that says why the CPU verifies instead, or raise if the device is required."""
-        cause = str(error) if isinstance(error, DeviceError) else f"It does not fit ({diagnosis.summary(error)})."
+        cause = str(error) if isinstance(error, DeviceError) else f"It does not fit ({diagnostics.summary(error)})."
         if self.required:
             raise ExportError(
                 f'The file could not be verified on {self.device}. {cause} With `device="auto"` or "cpu", the CPU '
@@ -78,7 +81,8 @@ def torch_problem(device: torch.device) -> str | None:
 
 def is_unusable(error: BaseException) -> bool:
     """Whether `error` says that the GPU is out of reach or full, rather than that the model or file is at fault."""
-    return any(isinstance(each, DeviceError) or _OUT_OF_MEMORY.search(str(each)) for each in diagnosis.causes(error))
+    causes = diagnostics.causes(error)
+    return any(isinstance(cause, DeviceError) or _OUT_OF_MEMORY.search(str(cause)) for cause in causes)
 
 
 def release(device: torch.device) -> None:
@@ -90,12 +94,63 @@ def release(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
+class OnDevice(TorchFunctionMode):
+    """Runs a model on `device` as a CPU run would compute it, even if its code was written for a GPU.
+
+    `device="cuda"`, `.to("cuda")` and `.cuda()` mean `device`, and `torch.autocast("cuda")` has no effect.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = {name: self._redirect(value) if name == "device" else value for name, value in (kwargs or {}).items()}
+        if func is Tensor.cuda:
+            func, args, kwargs = Tensor.to, (args[0], self.device), {}
+        elif func is Tensor.to and len(args) > 1:
+            args = (args[0], self._redirect(args[1]), *args[2:])
+        if not torch.is_autocast_enabled("cuda"):
+            return func(*args, **kwargs)
+        torch.set_autocast_enabled("cuda", False)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            torch.set_autocast_enabled("cuda", True)
+
+    def _redirect(self, device: Any) -> Any:
+        is_named = isinstance(device, str | torch.device) and str(device).partition(":")[0] not in ("cpu", "meta")
+        return self.device if is_named or type(device) is int else device
+
+
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
-    """Turn off TF32, and the bfloat16 matrix products that "medium" precision allows on a CPU."""
+    """Turn off TF32, and the bfloat16 matrix products that "medium" precision allows on a CPU.
+
+    torch has two sets of flags for this, `fp32_precision` and the older `allow_tf32`. Reading an older flag raises
+    while the two disagree, and models and `torch.export` do read them. So both sets are changed, and both restored.
+    """
     backends: Any = torch.backends
-    with contextlib.ExitStack() as stack:
-        for flags in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul):
+    # Parents come first, since a flag that is "none" reads as its parent's value.
+    parents = (backends, backends.cudnn)
+    operators = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
+    with _torch.backend_flags_unfrozen(), contextlib.ExitStack() as stack:
+        for flags in (*parents, *operators):
             stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
-            flags.fp32_precision = "ieee"
+            flags.fp32_precision = "none"
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        stack.callback(setattr, backends.cudnn, "allow_tf32", _cudnn_allowed_tf32())
+        torch.set_float32_matmul_precision("highest")
+        backends.cudnn.allow_tf32 = False
         yield
+
+
+def _cudnn_allowed_tf32() -> bool:
+    """Return the older flag, while the newer ones are off. It can be read only if it is off too."""
+    try:
+        return bool(torch.backends.cudnn.allow_tf32)
+    except RuntimeError:
+        logging.getLogger(__name__).debug("`cudnn.allow_tf32` is on", exc_info=True)
+        return True

@@ -1,24 +1,12 @@
-"""The files that an export writes: their formats and their names."""
+"""The files that an export writes: their names, and the settings that apply to them."""
 
 import os
 from collections.abc import Iterable
 
-from lightning_forge.common.arguments import as_tuple, suggest
-from lightning_forge.common.files import as_path, resolve
+from lightning_forge.common.arguments import as_tuple, choice
+from lightning_forge.common.files import absolute, as_path
+from lightning_forge.exporter.formats.registry import FORMATS, FormatEntry, format_of
 from lightning_forge.exporter.settings import ExportSettings
-
-FORMATS = {".onnx": "onnx", ".pt2": "pt2", ".pt": "torchscript", ".ts": "torchscript"}
-
-
-def format_of(path: str) -> str:
-    """Return the format that the extension of `path` stands for, or raise `ValueError`."""
-    extension = os.path.splitext(path)[1].lower()
-    if extension not in FORMATS:
-        raise ValueError(
-            f"The extension of {path!r} names no export format.{suggest(extension, FORMATS)} "
-            "Use .onnx, .pt2 (torch.export), or .pt or .ts (TorchScript)."
-        )
-    return FORMATS[extension]
 
 
 def check_paths(path: object, settings: ExportSettings | None = None) -> tuple[str, ...]:
@@ -26,14 +14,24 @@ def check_paths(path: object, settings: ExportSettings | None = None) -> tuple[s
     paths = tuple(as_path("path", each) for each in (as_tuple(path) if path is not None else [path]))
     if not paths:
         raise ValueError("`path` is an empty list. Give a path such as 'model.onnx'.")
-    formats = set(map(format_of, paths))
-    if len({each if "://" in each else resolve(each)[1] for each in paths}) < len(paths):
+    unused = unused_options(paths)
+    if len(set(map(absolute, paths))) < len(paths):
         raise ValueError(f"`path` lists one file twice: {list(paths)}.")
-    if settings is not None and settings.opset is not None and "onnx" not in formats:
-        raise ValueError("`opset` applies to ONNX files, but no path ends in .onnx.")
-    if settings is not None and settings.script and "torchscript" not in formats:
-        raise ValueError("`script` applies to TorchScript files, but no path ends in .pt or .ts.")
+    for option, entry in unused.items() if settings is not None else ():
+        if getattr(settings, option):
+            extensions = " or ".join(entry.extensions)
+            raise ValueError(f"`{option}` applies to {entry.title} files, but no path ends in {extensions}.")
+    if settings is not None and settings.format is not None:
+        name = choice("format", settings.format, FORMATS)
+        if all(format_of(path, name) != name for path in paths):
+            raise ValueError(f"`format={name!r}` needs a path that ends in {' or '.join(FORMATS[name].extensions)}.")
     return paths
+
+
+def unused_options(paths: Iterable[str]) -> dict[str, FormatEntry]:
+    """Return the settings that apply to none of `paths`, each with the format that it is for."""
+    used = set(map(format_of, paths))
+    return {option: entry for name, entry in FORMATS.items() if name not in used for option in entry.options}
 
 
 def path_for(path: str, key: str) -> str:

@@ -14,10 +14,12 @@ from lightning_forge.exporter.swaps import Swap
 FORMAT_VERSION = 1
 REPORT_SUFFIX = ".json"
 
+_MAX_BYTES = 16 << 20
+
 
 @dataclasses.dataclass(frozen=True)
 class TensorSpec:
-    """An input or output of the file. A free axis has its name in `shape`."""
+    """An input or output of the file. A dynamic axis has its name in `shape`."""
 
     name: str
     dtype: str
@@ -35,8 +37,9 @@ class ExportReport:
         path: The file.
         passed: Whether the file matched the model on every check.
         device: Where the file really ran: "cpu", or "cuda:0" and so on.
-        format: "onnx", "pt2" or "torchscript".
+        format: "onnx", "pt2", "aoti" or "torchscript".
         provider: The ONNX Runtime provider that ran it, or the PyTorch runtime.
+        tracer: What traced the model, such as "torch.export".
         method: The method that the file stands for.
         dtype: The dtype of its weights and float inputs.
         opset: The ONNX opset that the file declares.
@@ -48,13 +51,21 @@ class ExportReport:
         checks: The inputs on which the file was compared with the model.
         failures: Why the file did not pass.
         swaps: The layers that were replaced.
-        latency_ms: One call of the file, on the inputs of the repeated check.
-        eager_latency_ms: The same call of the model.
+        latency_ms: The median time of a warm call of the file, on the inputs of the repeated check.
+        eager_latency_ms: The same for the model.
         size_bytes: The size of the file and its external data.
         sha256: The checksum of the file.
         external_data: The checksum of each data file, by its name.
         versions: The packages that wrote or ran the file.
         notes: What was left out or done another way, and why.
+        quantization: "int8, dynamic" or "int8, static", or "" for a float file. `errors` then compare the file with
+            its float form, as a fraction of each output's standard deviation.
+        float_layers: The layers that quantization left in float to meet the limits.
+        metrics: Each validation metric, for the model and for the file.
+        side_files: The configuration files that were written into the same folder, by name.
+        metadata: The strings from `metadata=`, and the checkpoint, step and epoch of the weights.
+        structure: For `load_export`: how the inputs and outputs are nested, and which outputs are complex.
+        others: The reports of the other files from the same call. They are not stored with this one.
     """
 
     path: str
@@ -80,26 +91,40 @@ class ExportReport:
     external_data: dict[str, str] = dataclasses.field(default_factory=dict)
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    tracer: str = ""
+    quantization: str = ""
+    float_layers: tuple[str, ...] = ()
+    side_files: tuple[str, ...] = ()
+    metrics: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    metadata: dict[str, str] = dataclasses.field(default_factory=dict)
+    structure: dict[str, list[Any]] = dataclasses.field(default_factory=dict, repr=False)
+    others: tuple["ExportReport", ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     @property
     def axes(self) -> dict[str, dict[int, str]]:
-        """The free axes of each input, with their names."""
+        """The dynamic axes of each input, with their names."""
         return {
             spec.name: {axis: size for axis, size in enumerate(spec.shape) if isinstance(size, str)}
             for spec in self.inputs
         }
 
     def __str__(self) -> str:
-        verdict = "matches" if self.passed else "DOES NOT MATCH"
+        verdict = ("approximates" if self.quantization else "matches") if self.passed else "DOES NOT MATCH"
+        size = ", ".join(filter(None, [f"{self.size_bytes / 1e6:.3g} MB", self.quantization]))
         lines = [
-            f"{self.path} ({self.size_bytes / 1e6:.3g} MB) {verdict} {self.method} on {self.device} ({self.provider})",
+            f"{self.path} ({size}) {verdict} {self.method} on {self.device} ({self.provider})",
             f"{listing(self.inputs, 4)} -> {listing(self.outputs, 4)}",
         ]
         if self.errors:
             worst = max(self.errors.values())
-            lines.append(f"{len(self.checks)} checks, largest error {worst:.1e} (tolerance {self.tolerance:.0e})")
+            limit = "against the float file" if self.quantization else f"(tolerance {self.tolerance:.0e})"
+            lines.append(f"{len(self.checks)} checks, largest error {worst:.1e} {limit}")
         if self.errors and self.latency_ms is not None and self.eager_latency_ms is not None:
             lines[-1] += f"; {self.latency_ms:.3g} ms a call, eager {self.eager_latency_ms:.3g} ms"
+        lines += [
+            f"{name}: {model:.6g} for the model, {file:.6g} for the file"
+            for name, (model, file) in self.metrics.items()
+        ]
         if self.swaps:
             lines.append(f"swapped {listing(self.swaps, 1)}")
         if self.limits:
@@ -107,9 +132,11 @@ class ExportReport:
         return "\n  ".join([*lines, *self.failures[:3], *self.notes])
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the report as plain JSON data. An error that is not finite becomes None."""
+        """Return the report as plain JSON data. A number that is not finite becomes None."""
         data = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), "axes": self.axes}
-        data["errors"] = {name: error if math.isfinite(error) else None for name, error in self.errors.items()}
+        del data["others"]
+        data["metrics"] = {name: [_finite_or_none(value) for value in pair] for name, pair in self.metrics.items()}
+        data["errors"] = {name: _finite_or_none(error) for name, error in self.errors.items()}
         return dict(json.loads(json.dumps(data)))
 
     @classmethod
@@ -118,14 +145,15 @@ class ExportReport:
         exported = str(path).removesuffix(REPORT_SUFFIX)
         filesystem, inner = resolve(exported)
         try:
-            data = json.loads(
-                filesystem.cat_file((os.path.realpath(inner) if is_local(exported) else inner) + REPORT_SUFFIX)
-            )
+            with filesystem.open((os.path.realpath(inner) if is_local(exported) else inner) + REPORT_SUFFIX) as file:
+                if len(content := file.read(_MAX_BYTES + 1)) > _MAX_BYTES:
+                    raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB, which no report is")
+            data = json.loads(content)
             if data["format_version"] > FORMAT_VERSION:
                 raise ValueError(f"it has format version {data['format_version']}; upgrade lightning-forge")
             return cls._from_dict(data | {"path": exported})
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise ExportError(f"Could not read the export report {exported}{REPORT_SUFFIX}: {error}") from error
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise ExportError(f"Could not read the export report {exported}{REPORT_SUFFIX}: {error!s:.200}") from error
 
     @classmethod
     def _from_dict(cls, data: dict[str, Any]) -> Self:
@@ -134,5 +162,13 @@ class ExportReport:
             values[side] = [TensorSpec(each["name"], each["dtype"], tuple(each["shape"])) for each in data[side]]
         values["swaps"] = [Swap(**each) for each in data["swaps"]]
         values["errors"] = {name: math.inf if error is None else error for name, error in data["errors"].items()}
+        values["metrics"] = {
+            name: tuple(math.nan if value is None else value for value in pair)
+            for name, pair in data.get("metrics", {}).items()
+        }
         frozen: dict[str, Any] = {key: tuple(each) if isinstance(each, list) else each for key, each in values.items()}
         return cls(**frozen)
+
+
+def _finite_or_none(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from lightning_forge.common.arguments import as_tuple, check_keywords, choice, float_dtype, number
+from lightning_forge.common.arguments import as_tuple, check_keywords, choice, flag, float_dtype, number
 from lightning_forge.common.files import as_path
 from lightning_forge.exporter.calls import check_example
 from lightning_forge.exporter.swaps import check_swaps
@@ -21,12 +21,13 @@ NamedAxes = dict[str, dict[int, str | None]]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExportSettings:
-    """What to export and how to verify it. `export_model` describes each setting.
+    """What to export and how to verify it. The docstring of `export_model` describes each setting.
 
     Values are accepted as people type them, and stored in one form.
     """
 
-    method: str | None = None
+    method: Any = None
+    outputs: Any = None
     submodules: Any = None
     weights: Any = None
     dynamic: Any = "auto"
@@ -37,10 +38,15 @@ class ExportSettings:
     device: str = "auto"
     script: Any = None
     check_inputs: Any = None
+    metadata: Any = None
+    format: str | None = None
+    quantize: str | None = None
+    generate: bool = False
 
     def __post_init__(self) -> None:
         checked = {
             "submodules": _names("submodules", self.submodules),
+            "outputs": _outputs(self.outputs),
             "weights": _weights(self.weights),
             "dynamic": _dynamic(self.dynamic),
             "dtype": None if self.dtype is None else float_dtype("dtype", self.dtype),
@@ -48,14 +54,25 @@ class ExportSettings:
             "tolerance": _tolerance(self.tolerance),
             "device": _device(self.device),
             "script": _names("script", self.script),
+            "metadata": _metadata(self.metadata),
+            "format": None if self.format is None else str(self.format).strip().lower(),
+            "quantize": None if self.quantize is None else choice("quantize", self.quantize, ["int8"]),
+            "generate": flag("generate", self.generate),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
-        if self.method is not None and not (isinstance(self.method, str) and self.method):
-            raise TypeError(f"`method` must be the name of a method or submodule, not {self.method!r}.")
+        if self.method is not None and not (callable(self.method) or (isinstance(self.method, str) and self.method)):
+            raise TypeError(f"`method` must be the name of a method or submodule, or a function, not {self.method!r}.")
         if self.method is not None and self.submodules:
             raise ValueError(
                 'Give `method` or `submodules`, not both. For a submodule\'s method, write "encoder.encode".'
+            )
+        if self.quantize and self.file_dtype != torch.float32:
+            raise ValueError("`quantize` starts from a float32 file. Leave `dtype` out.")
+        if self.generate and (self.submodules or self.outputs or self.script or self.dynamic != "auto"):
+            raise ValueError(
+                "`generate=True` decides the files, their outputs and their axes. Leave out `submodules`, `outputs`, "
+                "`dynamic` and `script`. To choose one of several models, name it with `method`."
             )
         check_swaps(self.swaps)
         for example in self.check_inputs if isinstance(self.check_inputs, list) else [self.check_inputs]:
@@ -79,6 +96,28 @@ def _names(argument: str, value: object) -> tuple[str, ...]:
         if not isinstance(name, str) or not name.strip():
             raise TypeError(f"`{argument}` takes the names of submodules, not {name!r}.")
     return tuple(dict.fromkeys(name.strip() for name in names))
+
+
+def _outputs(value: object) -> dict[str, str] | None:
+    """Return the name in the file for each output to keep."""
+    if value is None:
+        return None
+    pairs = list(value.items()) if isinstance(value, Mapping) else [(name, name) for name in as_tuple(value)]
+    if not pairs or not all(isinstance(name, str) and name for pair in pairs for name in pair):
+        raise TypeError(
+            f'`outputs` must be names such as ["logits"], or a dict such as {{"output_0": "logits"}}, not {value!r}.'
+        )
+    if len(set(dict(pairs).values())) < len(dict(pairs)):
+        raise ValueError(f"`outputs` gives two outputs one name: {value!r}.")
+    return dict(pairs)
+
+
+def _metadata(value: object) -> dict[str, str]:
+    """YAML reads `version: 3` as a number, so numbers and flags are taken as their text."""
+    value = {} if value is None else value
+    if not isinstance(value, Mapping) or not all(isinstance(item, str | int | float) for item in value.values()):
+        raise TypeError(f'`metadata` must be a dict of strings, such as {{"version": "3"}}, not {value!r:.200}.')
+    return {str(key): str(item) for key, item in value.items()}
 
 
 def _weights(value: object) -> str | None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lightning_forge.common.pytree import tree_leaves
-from lightning_forge.exporter import ExportSettings, export_all
+from lightning_forge.exporter import ExportRequest, ExportSettings, run_export
 from lightning_forge.exporter.calls import Call, Observed
 
 every_format = pytest.mark.parametrize("path", ["m.onnx", "m.pt2", "m.pt"])
@@ -32,7 +32,7 @@ def rows(count=4):
 def export_observed(model, path, calls, **settings):
     """Export from real calls, each a tuple of arguments, as the callback does."""
     observed = {"": Observed([Call(each) for each in calls])}
-    return export_all(model, [path], ExportSettings(**settings), observed=observed)[0]
+    return run_export(ExportRequest(model, (path,), ExportSettings(**settings), observed=observed))[0]
 
 
 def session_of(path):

@@ -1,6 +1,7 @@
 """Which device really verifies a file."""
 
 import importlib.metadata
+import operator
 
 import onnxruntime
 import pytest
@@ -8,11 +9,12 @@ import torch
 from torch import nn
 
 from lightning_forge import ExportError, ForgeWarning, export_model, verify_export
-from lightning_forge.exporter import ExportSettings, check_destination, export_all, verify_all
-from lightning_forge.exporter.bounds import BoundsCheck
-from lightning_forge.exporter.devices import Wanted
-from lightning_forge.exporter.formats import onnx_runtime, pt2
-from tests.exporter.models import assert_matches, every_format, mlp, module_of, rows
+from lightning_forge.exporter import ExportRequest, ExportSettings, check_destination, run_export, run_verify
+from lightning_forge.exporter.devices import DeviceRequest, full_precision
+from lightning_forge.exporter.formats import pt2
+from lightning_forge.exporter.model.device_asserts import NoDeviceAsserts
+from lightning_forge.exporter.runtimes import onnx_runtime
+from tests.exporter.models import assert_matches, every_format, mlp, module_of, rows, run_file
 
 CUDA = torch.device("cuda", 0)
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -22,13 +24,14 @@ gpu_wheel = pytest.mark.skipif(onnx_runtime.installed_wheels() != ["onnxruntime-
 @no_gpu
 @gpu_wheel
 @every_format
+@pytest.mark.heavy
 def test_without_a_gpu_auto_warns_and_cuda_raises(path):
     """The real GPU wheel lists the CUDA provider, and gives a CPU session without raising."""
     assert "CUDAExecutionProvider" in onnxruntime.get_available_providers()
     model, cause = mlp(), r"built for CUDA \d+" if path == "m.onnx" else "PyTorch"
-    for function in (export_all, verify_all):
+    for function in (run_export, run_verify):
         with pytest.warns(ForgeWarning, match=f"on the CPU, not on cuda:0.*{cause}") as caught:
-            (report,) = function(model, [path], ExportSettings(), inputs=rows(), run_device=CUDA)
+            (report,) = function(ExportRequest(model, (path,), inputs=rows(), run_device=CUDA))
         assert (report.passed, report.device, report.notes[0]) == (True, "cpu", str(caught[0].message))
         assert "CUDA" not in report.provider
     with pytest.raises(ExportError, match=f"could not be verified on cuda:1.*{cause}"):
@@ -49,6 +52,7 @@ def test_a_file_that_the_required_gpu_did_not_verify_is_not_published(tmp_path):
 def test_each_cause_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.version, "cuda", "9.2")
     assert "PyTorch brings CUDA 9.2" in onnx_runtime.device_problem(CUDA)
+    assert "cudnn]" not in onnx_runtime.device_problem(CUDA)  # that extra would overwrite PyTorch's cuDNN
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
     assert "the CPU wheel" in onnx_runtime.device_problem(CUDA)
     (tmp_path / "onnxruntime-1.0.dist-info").mkdir()
@@ -69,11 +73,12 @@ def test_the_cuda_provider_is_asked_for_the_run_s_gpu_without_tf32(monkeypatch):
         return onnxruntime.InferenceSession(model, options, providers, **keywords)
 
     monkeypatch.setattr(onnx_runtime, "InferenceSession", session)
-    onnx_runtime.device_problem(Wanted.choose("cuda", nn.Module(), torch.device("cuda", 3)).device)
+    onnx_runtime.device_problem(DeviceRequest.choose("cuda", nn.Module(), torch.device("cuda", 3)).device)
     (((_, options), keywords),) = asked
     assert (options["device_id"], options["use_tf32"], keywords) == ("3", "0", {"enable_fallback": 0})
 
 
+@pytest.mark.heavy
 def test_a_file_that_does_not_fit_the_gpu_is_verified_on_the_cpu(monkeypatch):
     def load(file, device, stock=pt2.load):
         if device.type == "cuda":
@@ -81,8 +86,9 @@ def test_a_file_that_does_not_fit_the_gpu_is_verified_on_the_cpu(monkeypatch):
         return stock(file, device)
 
     monkeypatch.setattr(pt2, "load", load)
+    monkeypatch.setattr(pt2, "device_problem", lambda device: None)
     with pytest.warns(ForgeWarning, match="does not fit"):
-        (report,) = export_all(mlp(), ["m.pt2"], ExportSettings(), inputs=rows(), run_device=CUDA)
+        (report,) = run_export(ExportRequest(mlp(), ("m.pt2",), ExportSettings(), inputs=rows(), run_device=CUDA))
     assert (report.device, "does not fit" in report.notes[0]) == ("cpu", True)
 
 
@@ -96,21 +102,21 @@ def test_a_file_that_does_not_fit_the_gpu_is_verified_on_the_cpu(monkeypatch):
     ],
 )
 def test_an_invented_index_never_reaches_a_kernel_that_would_assert(call):
-    with BoundsCheck():
+    with NoDeviceAsserts():
         call(torch.tensor([3]))
         with pytest.raises(IndexError, match="outside an axis of size 4"):
             call(torch.tensor([4]))
 
 
 @pytest.mark.gpu
-@every_format
+@pytest.mark.parametrize("path", [pytest.param("m.onnx", marks=pytest.mark.cuda_provider), "m.pt2", "m.pt"])
 def test_the_last_gpu_verifies_without_tf32(path):
     device = torch.device("cuda", torch.cuda.device_count() - 1)
     layers = nn.Sequential(nn.Conv1d(6, 256, 1), nn.Flatten(), nn.Linear(256, 256))
     model = module_of(lambda self, x: self.net(x[..., None]) + torch.arange(256, device=x.device), net=layers)
     before = torch.cuda.memory_allocated(device)
-    (report,) = export_all(
-        model, [path], ExportSettings(device="cuda", tolerance=1e-5), inputs=rows(), run_device=device
+    (report,) = run_export(
+        ExportRequest(model, (path,), ExportSettings(device="cuda", tolerance=1e-5), inputs=rows(), run_device=device)
     )
     assert report.device == str(device)
     assert path != "m.onnx" or report.provider == "CUDAExecutionProvider"
@@ -126,7 +132,9 @@ def test_a_kernel_that_needs_the_gpu_gives_the_reference_there():
             return x.tanh()
 
     settings = ExportSettings(swaps={Fused: lambda layer: nn.Tanh()}, device="cpu")
-    (report,) = export_all(nn.Sequential(mlp(), Fused()), ["m.onnx"], settings, inputs=rows(), run_device=CUDA)
+    (report,) = run_export(
+        ExportRequest(nn.Sequential(mlp(), Fused()), ("m.onnx",), settings, inputs=rows(), run_device=CUDA)
+    )
     assert (report.passed, report.device) == (True, "cpu")
 
 
@@ -138,3 +146,73 @@ def test_a_model_on_the_gpu_stays_there_and_survives_lengths_that_it_cannot_take
     report = export_model(model.cuda(), "m.pt2", torch.zeros(2, 8, dtype=torch.long), dynamic={"ids": [0, 1]})
     assert (report.device, model.net.weight.is_cuda) == ("cuda:0", True)
     assert_matches("m.pt2", model.cpu(), torch.ones(3, 4, dtype=torch.long))
+
+
+@pytest.mark.gpu
+@every_format
+def test_a_model_that_names_its_gpu_gives_the_file_of_a_cpu_run(path):
+    def forward(self, x):
+        x = x + torch.arange(6, device="cuda") + torch.ones(6).to(self.where) + torch.ones(6).cuda()
+        with torch.autocast("cuda", torch.bfloat16):
+            return self.net(x).float()
+
+    model, x = module_of(forward, where="cuda:0").cuda(), rows(3)
+    export_model(model, path, rows(), device="cpu")
+    torch.testing.assert_close(run_file(path, x)[0], model.cpu().net(x + torch.arange(6) + 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["m.pt2", "m.pt"])
+def test_cuda_autocast_stays_out_of_a_file_that_runs_on_the_gpu(path):
+    def forward(self, x):
+        with torch.autocast("cuda", torch.bfloat16):
+            return self.net(x).float()
+
+    report = export_model(module_of(forward).cuda(), path, rows(), tolerance=1e-5)
+    assert (report.passed, report.device) == (True, "cuda:0")
+
+
+TF32_FLAGS = [
+    *(f"backends.{name}fp32_precision" for name in ("", "cudnn.", "cudnn.conv.", "cudnn.rnn.", "cuda.matmul.")),
+    "backends.mkldnn.matmul.fp32_precision",
+    "backends.cudnn.allow_tf32",
+    "backends.cuda.matmul.allow_tf32",
+]
+
+
+def tf32_flags():
+    def read(name):
+        try:
+            return operator.attrgetter(name)(torch)
+        except RuntimeError:
+            return "raises"
+
+    return [read(name) for name in TF32_FLAGS]
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda: None,
+        lambda: torch.set_float32_matmul_precision("high"),
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: setattr(torch.backends.cudnn, "allow_tf32", False),
+        lambda: setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee"),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+    ],
+)
+def test_both_sets_of_tf32_flags_are_off_readable_and_restored(choose):
+    def forward(self, x):
+        with torch.backends.cudnn.flags(enabled=False):
+            return self.net(x)
+
+    with full_precision():  # which also undoes `choose`
+        torch.backends.cudnn.allow_tf32 = True
+        choose()
+        before = tf32_flags()
+        with full_precision():
+            assert set(tf32_flags()) <= {"none", "ieee", False}
+        assert tf32_flags() == before
+        assert export_model(module_of(forward), "m.pt2", rows()).passed
+        assert tf32_flags() == before

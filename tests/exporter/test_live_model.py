@@ -23,6 +23,7 @@ def snapshot(model):
 
 
 @every_format
+@pytest.mark.heavy
 def test_a_training_lightning_module_is_exported_in_eval_mode_and_left_alone(path):
     def forward(self, x):
         if self.table is None:
@@ -39,6 +40,28 @@ def test_a_training_lightning_module_is_exported_in_eval_mode_and_left_alone(pat
     torch.testing.assert_close(run_file(path, x=x), [model.net.eval()(x) + torch.arange(3.0)])
 
 
+def test_a_model_that_remembers_its_calls_in_a_container_is_refused():
+    def forward(self, x):
+        self.history.append(1)
+        return self.net(x) * len(self.history)
+
+    model = module_of(forward, history=[])
+    with pytest.raises(ExportError, match="changes `history`"):
+        export_model(model, "m.pt", rows())
+    assert model.history == []
+
+
+def test_a_method_may_be_given_bound_and_a_function_must_take_the_module():
+    model = module_of(lambda self, x: self.net(x) * 2)
+    assert export_model(model, "m.pt", rows(), method=model.net.forward).method == "net.forward"
+    assert_matches("m.pt", model.net, rows())
+    with pytest.raises(ValueError, match="no function of the module and the inputs"):
+        export_model(model, "m.pt", rows(), method=lambda x: x)
+    with pytest.raises(ValueError, match="Did you mean 'net'"):
+        export_model(model, "m.pt", rows(), method="nett.forward")
+
+
+@pytest.mark.heavy
 def test_a_failed_export_leaves_the_model_alone():
     model = module_of(lambda self, x: self.net(x) if x.sum() > 0 else x[:, :3], net=mlp()).bfloat16()
     before = snapshot(model)
@@ -68,6 +91,7 @@ def test_compiled_parts_are_exported_plain_and_stay_compiled(path):
 
 
 @pytest.mark.parametrize("context", [torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.heavy
 def test_the_caller_s_autocast_or_inference_mode_does_not_reach_the_file(context):
     model = mlp()
     with context():
@@ -96,6 +120,7 @@ def test_medium_matmul_precision_is_off_for_the_reference_and_restored():
 
 
 @pytest.mark.parametrize(("trained", "example"), [(torch.bfloat16, torch.float32), (torch.float64, torch.float64)])
+@pytest.mark.heavy
 def test_any_training_dtype_gives_a_float32_file(trained, example):
     model = mlp().to(trained)
     before = snapshot(model)
@@ -115,6 +140,7 @@ class MaskedInstanceNorm(nn.Module):
 
 
 @every_format
+@pytest.mark.heavy
 def test_float16_keeps_norms_in_float32(path):
     """The squares of these inputs overflow float16."""
     instance = nn.Sequential(nn.Unflatten(1, (2, 3)), nn.InstanceNorm1d(2, affine=True, eps=0.1), nn.Flatten())
@@ -134,11 +160,23 @@ def test_float16_keeps_norms_in_float32(path):
         assert wide == {"model.0.weight", "model.1.weight", "model.2.1.weight", "model.3.1.weight"}
 
 
+@pytest.mark.heavy
 def test_an_overflow_in_float16_is_refused():
     with pytest.raises(ExportError, match=r"(?s)NaN or infinity.*Leave `dtype` out"):
         export_model(module_of(lambda self, x: self.net(x * 1e3 * 1e3) / 1e6), "m.pt2", rows(), dtype="fp16")
 
 
+def test_a_dtype_that_a_layer_accumulates_in_is_not_narrowed():
+    def forward(self, x):
+        hidden = self.net(x)
+        return hidden / (hidden.to(self.accumulate_in) * 1e3).square().mean(1, keepdim=True).sqrt().to(x.dtype)
+
+    model, x = module_of(forward, net=nn.Linear(6, 3), accumulate_in=torch.float32), rows().half()
+    export_model(model, "m.pt2", x, dtype="float16", dynamic=False)
+    torch.testing.assert_close(run_file("m.pt2", x), [model.half()(x)])
+
+
+@pytest.mark.heavy
 def test_bfloat16_runs_where_the_runtime_has_kernels():
     assert export_model(mlp(), "m.pt2", rows(), dtype="bf16").outputs[0].dtype == "bfloat16"
     select = module_of(lambda self, x, keep: (x.T, ~keep))
@@ -158,6 +196,7 @@ def test_a_kernel_that_takes_only_half_precision_gives_the_reference_in_it():
     assert (report.outputs[0].dtype, report.tolerance) == ("float32", 6e-2)
 
 
+@pytest.mark.heavy
 def test_weights_come_from_a_checkpoint_and_the_model_keeps_its_own():
     trained, model = mlp(), mlp()
     trained(rows())
@@ -167,7 +206,7 @@ def test_weights_come_from_a_checkpoint_and_the_model_keeps_its_own():
     assert snapshot(model) == before
     assert_matches("m.pt2", trained, rows())
     assert verify_export(copy.deepcopy(model).to("meta"), "m.pt2", rows(), weights="best.ckpt").passed
-    with pytest.raises(ExportError, match="has shape"):
+    with pytest.raises(ExportError, match=r"size mismatch for 0\.weight"):
         export_model(mlp(5), "m.pt2", rows(), weights="best.ckpt")
 
 

@@ -1,7 +1,17 @@
 """Replacing fused layers, for the length of an export, by plain PyTorch that shares their weights."""
 
-from lightning_forge.exporter.swaps.blame import find_wrong_swaps
-from lightning_forge.exporter.swaps.engine import Swap, portable_layers
-from lightning_forge.exporter.swaps.rules import Swaps, check_swaps, register_swap
+from lightning_forge.exporter.swaps.apply import Swap, portable_layers
+from lightning_forge.exporter.swaps.bisect import find_wrong_swaps
+from lightning_forge.exporter.swaps.peft import merged_adapters
+from lightning_forge.exporter.swaps.registry import Swaps, check_swaps, register_swap, tf32_layers
 
-__all__ = ["Swap", "Swaps", "check_swaps", "find_wrong_swaps", "portable_layers", "register_swap"]
+__all__ = [
+    "Swap",
+    "Swaps",
+    "check_swaps",
+    "find_wrong_swaps",
+    "merged_adapters",
+    "portable_layers",
+    "register_swap",
+    "tf32_layers",
+]

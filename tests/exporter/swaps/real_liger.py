@@ -23,7 +23,7 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from lightning_forge.exporter import export_model
-from lightning_forge.exporter.swaps import liger
+from lightning_forge.exporter.swaps.layers import liger
 from tests.exporter.swaps.checks import assert_same_when_swapped
 
 

@@ -82,6 +82,7 @@ def test_softmax_that_builds_its_own_mask(megatron, monkeypatch, window, queries
 
 
 @pytest.mark.parametrize("path", ["model.onnx", "model.pt2", "model.pt"])
+@pytest.mark.heavy
 def test_a_model_with_tied_embeddings_exports(megatron, path):
     class Model(nn.Module):
         def __init__(self):

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from lightning_forge.errors import ExportError
-from lightning_forge.exporter.swaps import portable_layers
+from lightning_forge import ExportError, export_model
+from lightning_forge.exporter.swaps import portable_layers, tf32_layers
 from tests.exporter.swaps import stand_ins as fused
 from tests.exporter.swaps.checks import assert_same_when_swapped
 from tests.exporter.swaps.stand_ins import dense, gelu, ln, rms, stand_in
@@ -80,12 +80,13 @@ def one_input_layers():
     yield from (fused.liger_mlp(f"Liger{name}") for name in LIGER_MLPS)
 
 
-with torch.random.fork_rng():
+with torch.random.fork_rng(devices=[]):
     torch.manual_seed(0)
     LAYERS = list(one_input_layers())
 
 
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
+@pytest.mark.heavy
 def test_layers_with_one_input(layer):
     assert_same_when_swapped(layer, torch.randn(2, 4, 8), atol=1e-4)
 
@@ -170,3 +171,21 @@ def test_an_unknown_activation_is_refused():
     layer = fused.te_layer("LayerNormMLP", norm="RMSNorm", activation="novel")
     with pytest.raises(ExportError, match="'novel' has no portable form"), portable_layers(layer):
         pass
+
+
+def test_only_transformer_engine_s_matrix_products_count_as_tf32():
+    layers = {name: fused.te_layer(name, norm="LayerNorm") for name in ("Linear", "LayerNormLinear", "TELinear")}
+    others = {"norm": fused.centred_norm(f"{TE}.layernorm.LayerNorm", False), "plain": nn.Linear(2, 2)}
+    assert tf32_layers(nn.ModuleDict(layers | others)) == list(layers)
+
+
+@pytest.mark.gpu
+def test_a_layer_that_multiplies_in_tf32_passes_with_a_tolerance_for_that():
+    def in_tf32(tensor):
+        return tensor.half().float()  # which has as many digits
+
+    layer, x = fused.te_layer("Linear").cuda(), torch.randn(4, 8)
+    type(layer).forward = lambda self, inp: dense(in_tf32(inp), in_tf32(self.weight), self.bias)
+    report = export_model(layer, "m.pt2", x)
+    assert 1e-4 < max(report.errors.values()) < report.tolerance
+    torch.testing.assert_close(torch.export.load("m.pt2").module()(x), layer(x.cuda()).cpu(), atol=1e-2, rtol=1e-2)

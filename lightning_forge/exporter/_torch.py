@@ -1,0 +1,370 @@
+"""Every private API of torch and Lightning that the exporter uses, each with its reason.
+
+tests/exporter/test_torch.py fails when one of them changes.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.export import ExportedProgram
+from torch.fx import traceback as fx_traceback
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_forge.common import edits
+from lightning_forge.common.pytree import TreeSpec, tree_leaves
+from lightning_forge.exporter import diagnostics
+
+__all__ = ["TorchDispatchMode"]
+
+_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
+_RECURRENT_OPS = (torch.ops.aten.lstm.input, torch.ops.aten.gru.input)
+# The files between a Python `if` on a traced size and the guard that it adds.
+_SYMBOLIC = tuple(
+    os.path.join(os.path.dirname(torch.__file__), *name.split("/"))
+    for name in ("__init__.py", "fx/experimental/sym", "fx/experimental/recording.py")
+)
+
+
+def writes(tensor: Tensor) -> int:
+    """Return how often `tensor` has been written to in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def detach_from_trainer(module: nn.Module) -> None:
+    """Make `self.log` do nothing and `self.trainer` not raise, and drop the hooks that TorchScript refuses."""
+    if hasattr(type(module), "_jit_is_scripting"):  # a LightningModule
+        vars(module).update(_jit_is_scripting=True, log=_ignore, log_dict=_ignore)
+    module._backward_hooks.clear()
+    module._backward_pre_hooks.clear()
+
+
+def backend_flags_unfrozen() -> Any:
+    """Allow assignments to `torch.backends`, which importing torch's test utilities forbids for the whole process."""
+    return torch.backends.__allow_nonbracketed_mutation()
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether `tensor` was made in a `fake_mode`."""
+    return isinstance(tensor, FakeTensor)
+
+
+def fake_mode() -> Any:
+    """Return a mode in which tensors have a shape, a dtype and a device, but no data."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+
+
+@contextlib.contextmanager
+def masks_taken_as_given() -> Iterator[None]:
+    """Stop `nn.Transformer` from reading a mask's values to see whether it is causal. It then applies the mask.
+
+    The public `is_causal=` would have to be passed by the model's own code.
+    """
+
+    def detect(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+        return is_causal is True
+
+    with edits.applied([(vars(torch.nn.modules.transformer), "_detect_is_causal_mask", detect)]):
+        yield
+
+
+@contextlib.contextmanager
+def any_size() -> Iterator[None]:
+    """Trace dynamic axes without ruling out size 1, and recurrent layers without unrolling them.
+
+    torch's ONNX exporter sets the same flag, in torch/onnx/_internal/exporter/_core.py. `torch.export` has no setting
+    for either.
+    """
+    from torch._decomp import decomposition_table
+    from torch.fx.experimental import _config
+
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
+        stack.enter_context(edits.applied([(vars(torch.jit), "isinstance", isinstance)]))
+        for op in _RECURRENT_OPS:
+            # The op stays whole in the graph, so its kernel is asked only for shapes. The stock one loops over the
+            # steps, which pins the length, and the dispatcher caches whichever kernel it saw first.
+            stack.callback(op._dispatch_cache.clear)
+            kernel = _shapes_only(op, op.py_kernels[key])
+            tables: list[Any] = [(op.py_kernels, key, kernel), (decomposition_table, op, kernel)]
+            stack.enter_context(edits.applied(tables))
+            op._dispatch_cache.clear()
+        yield
+
+
+@dataclasses.dataclass(frozen=True)
+class Guard:
+    """A condition on sizes that a trace assumed. It `is_branch` if the model's own Python code asked for it."""
+
+    condition: Any
+    locations: tuple[diagnostics.SourceLocation, ...]
+    is_branch: bool
+
+    def fixes(self, symbol: Any) -> bool:
+        """Whether the condition leaves its one symbol a single value."""
+        sides = self.condition.args
+        return bool(self.condition.is_Equality and (sides[0] - sides[1]).is_polynomial(symbol))
+
+
+class Guards:
+    """The conditions that a trace puts on sizes, which `ExportedProgram` holds only as ranges and as Python source.
+
+    They are read from `ShapeEnv.guards` (torch/fx/experimental/symbolic_shapes.py). Its `append` is observed only to
+    learn which line asked: a guard that was not seen there counts as the model's own branch, which is the safe side.
+    """
+
+    def __init__(self) -> None:
+        self._environment: Any = None
+        self._seen: dict[Any, Guard] = {}
+
+    def follow(self, traced: Iterable[Tensor]) -> None:
+        """Take the guards of the trace that these fake tensors belong to."""
+        seen = self._seen
+
+        class WatchedGuards(list[Any]):
+            def append(self, guard: Any) -> None:
+                frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+                asker = next(frame for frame in frames if not frame.f_code.co_filename.startswith(_SYMBOLIC))
+                is_branch = diagnostics.is_model_code(asker.f_code.co_filename) and not diagnostics.is_generated(asker)
+                # When a program is transformed, the node in hand remembers its line.
+                remembered = fx_traceback.get_current_meta().get("stack_trace") or ""
+                if is_branch or guard.expr not in seen:
+                    seen[guard.expr] = Guard(
+                        guard.expr, diagnostics.here() or diagnostics.in_trace(remembered), is_branch
+                    )
+                super().append(guard)
+
+        sizes: list[Any] = [size for tensor in traced for size in tensor.shape]
+        if environments := [size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)]:
+            self._environment = environments[0]
+            self._environment.guards = WatchedGuards(self._environment.guards)
+
+    def read(self) -> list[Guard]:
+        """Return every guard so far."""
+        guards = [] if self._environment is None else self._environment.guards
+        return [self._seen.get(guard.expr) or Guard(guard.expr, (), True) for guard in guards]
+
+
+def as_size(value: Tensor, most: int) -> Any:
+    """Return the traced `value` as a size from 1 to `most`."""
+    size = value.item()
+    torch._check(size >= 1)
+    torch._check(size <= most)
+    return size
+
+
+def decomposed_istft(*args: Any, **kwargs: Any) -> Any:
+    """Return `torch.istft` as torch/_refs/__init__.py computes it, in operators that take traced sizes."""
+    return torch._refs.istft(*args, **kwargs)
+
+
+def symbol(size: Any) -> Any:
+    """Return the symbol that a traced size began as."""
+    return size.node._expr
+
+
+def as_python(expression: Any) -> tuple[str, dict[str, Any]]:
+    """Return a condition on sizes as Python source, with the functions that it uses."""
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(expression), dict(SYMPY_INTERP)
+
+
+@contextlib.contextmanager
+def onnx_decompositions(choose: Callable[[dict[Any, Any], set[Any]], dict[Any, Any]]) -> Iterator[None]:
+    """Make `torch.onnx.export` decompose with `choose(all of torch's decompositions, the translated operators)`.
+
+    Decomposing beforehand, which is public, would trace once more, and miss the operators that others decompose into.
+    See `decompose_with_registry` in torch/onnx/_internal/exporter/_fx_passes.py.
+    """
+    from torch.onnx._internal.exporter import _decomp
+
+    name = "create_onnx_friendly_decomposition_table"
+    stock = getattr(_decomp, name)
+    with edits.applied([(vars(_decomp), name, lambda translated: choose(stock(set()), translated))]):
+        yield
+
+
+@contextlib.contextmanager
+def one_onnx_registry() -> Iterator[None]:
+    """Reuse the table of ONNX translations. Building it takes 1.4 s, two thirds of a small export.
+
+    See `export_compat` in torch/onnx/_internal/exporter/_compat.py, which builds one for each call.
+    """
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, ONNXRegistry, "from_torchlib", vars(ONNXRegistry)["from_torchlib"])
+        cached = functools.partial(_built_once, ONNXRegistry.from_torchlib, "torchvision" in sys.modules)
+        ONNXRegistry.from_torchlib = staticmethod(cached)  # type: ignore[method-assign]
+        yield
+
+
+@functools.cache
+def _built_once(build: Callable[..., Any], with_torchvision: bool, **options: Any) -> Any:
+    return build(**options)
+
+
+def no_onnx_log() -> contextlib.AbstractContextManager[None]:
+    """Keep the TorchScript-based ONNX exporter from printing its whole graph, from C++, when it fails.
+
+    See `_model_to_graph` in torch/onnx/_internal/torchscript_exporter/utils.py.
+    """
+    return edits.applied([(vars(torch._C), "_jit_onnx_log", _ignore)])
+
+
+def forget_conditions(program: ExportedProgram) -> None:
+    """Make a `.pt2` program check nothing about its inputs but equal and fixed sizes.
+
+    Its own checks include every choice that torch made between equivalent kernels. The caller has read them all
+    through `Guards`, and puts back those that matter.
+    """
+    from torch.utils._sympy.numbers import int_oo
+    from torch.utils._sympy.value_ranges import ValueRanges
+
+    program._guards_code = []
+    for size in program.range_constraints:
+        if all(str(symbol).startswith("s") for symbol in size.free_symbols):  # `u` is for sizes that depend on values
+            program.range_constraints[size] = ValueRanges(0, int_oo)
+
+
+def compile_package(program: ExportedProgram, file: str) -> None:
+    """Write an AOTInductor package. torch documents this function and the next, but in a private module."""
+    import torch._inductor
+
+    with open(file, "w+b") as writer:  # a path would have to end in a lower-case ".pt2"
+        torch._inductor.aoti_compile_and_package(program, package_path=writer)
+
+
+def load_package(file: str, device: torch.device) -> tuple[Callable[..., Any], TreeSpec, str]:
+    """Return an AOTInductor package, the structure of its arguments, and the type of device that it was built for."""
+    import torch._inductor
+    from torch.utils._pytree import treespec_loads
+
+    with open(file, "rb") as reader:
+        model = torch._inductor.aoti_load_package(reader, device_index=-1 if device.index is None else device.index)
+    return model, treespec_loads(model.loader.get_call_spec()[0]), model.get_metadata()["AOTI_DEVICE_KEY"]
+
+
+def reads_input_values(tensor: Tensor) -> tuple[bool, bool]:
+    """While `torch.jit.trace` runs: whether `tensor` depends on an input's values, and whether on any size."""
+    sized = False
+    for value in _sources(tensor):
+        if value.node().kind() == "prim::Param":
+            return True, sized
+        sized = True
+    return False, sized
+
+
+def reads_float_inputs(tensor: Tensor) -> bool:
+    """While `torch.jit.trace` runs: whether `tensor` depends on the values of an input that is not of integers."""
+    dtypes = [value.type().dtype() for value in _sources(tensor) if value.node().kind() == "prim::Param"]
+    return any(dtype is None or dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
+
+
+def _sources(tensor: Tensor) -> Iterator[Any]:
+    """The inputs and the sizes that a traced tensor was computed from. TorchScript's graph has no public reader."""
+    pending, seen = [torch._C._get_value_trace(tensor)], set()  # type: ignore[attr-defined]
+    while pending:
+        if (value := pending.pop()).unique() in seen:
+            continue
+        seen.add(value.unique())
+        if (kind := value.node().kind()) in ("prim::Param", "aten::size", "aten::numel"):
+            yield value
+        elif kind not in ("prim::TracedAttr", "prim::GetAttr"):
+            pending.extend(value.node().inputs())
+
+
+def is_data_dependent(error: BaseException) -> bool:
+    """Whether tracing raised `error` because Python code asked for a tensor's value."""
+    names = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
+    return type(error).__name__ in names or ".numpy() is not supported" in str(error)
+
+
+class _NoCollectives(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "namespace", None) in _COLLECTIVES:
+            raise RuntimeError(f"it calls the collective {func._schema.name}, and an export runs on one rank")
+        return func(*args, **(kwargs or {}))
+
+
+def no_collectives() -> contextlib.AbstractContextManager[Any]:
+    """Raise on a collective, which the other ranks would never join."""
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return _NoCollectives() if is_distributed else contextlib.nullcontext()  # type: ignore[no-untyped-call]
+
+
+class RolledBackWrites(TorchDispatchMode):
+    """On exit, undoes the writes to tensors that existed before, whether or not the model holds them."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._saved: list[tuple[Tensor, Tensor]] = []
+        self._new: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for index, argument in enumerate(func._schema.arguments if hasattr(func, "_schema") else ()):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                written = _stored(args[index] if index < len(args) else kwargs.get(argument.name))
+                self._saved += [(x, x.detach().clone()) for x in written if _storage(x) not in self._new]
+        result = func(*args, **kwargs)
+        self._new |= set(map(_storage, _stored(result))) - set(map(_storage, _stored((args, kwargs))))
+        return result
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        for tensor, values in reversed(self._saved):
+            tensor.data.copy_(values)
+
+
+def _stored(tree: Any) -> list[Tensor]:
+    leaves = tree_leaves(tree)
+    return [leaf for leaf in leaves if type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout == torch.strided]
+
+
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def faker() -> Callable[[Tensor], Tensor]:
+    """Return a function that gives a meta tensor a CPU stand-in without data.
+
+    The mode is never entered, so only what is computed from a stand-in is fake, and a batch keeps its values.
+    """
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    return lambda tensor: FakeTensor(mode, tensor.detach(), torch.device("cpu")) if tensor.is_meta else tensor
+
+
+def _shapes_only(op: Any, stock: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(sequence: Tensor, state: Any, weights: Any, *options: Any) -> Any:
+        states = state if op is torch.ops.aten.lstm.input else [state]
+        if type(sequence) is Tensor:  # real data, in another thread
+            return stock(sequence, state, weights, *options)
+        directions = 2 if options[4] else 1
+        steps = sequence.new_empty(*sequence.shape[:2], directions * states[0].shape[2])
+        if options[5]:  # `batch_first` gives a transposed view
+            steps = steps.transpose(0, 1).contiguous().transpose(0, 1)
+        return steps, *(part.new_empty(part.shape) for part in states)
+
+    return kernel
+
+
+def _ignore(*args: object, **kwargs: object) -> None:
+    pass

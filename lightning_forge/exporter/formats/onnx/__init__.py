@@ -1,0 +1,38 @@
+"""ONNX files."""
+
+import dataclasses
+
+from lightning_forge.common.names import listing
+from lightning_forge.exporter.formats.base import Artifact
+from lightning_forge.exporter.formats.onnx import legacy, program, storage, translation
+from lightning_forge.exporter.formats.onnx.divergence import first_divergence
+from lightning_forge.exporter.formats.onnx.storage import inspect
+from lightning_forge.exporter.runtimes.onnx_runtime import device_problem, load
+from lightning_forge.exporter.tracing import torch_export
+from lightning_forge.exporter.tracing.base import Traced
+from lightning_forge.exporter.tracing.constraints import ShapeConstraint
+
+__all__ = ["TRACERS", "convert", "device_problem", "first_divergence", "inspect", "load", "write"]
+
+TRACERS = (torch_export.NON_STRICT, torch_export.STRICT, legacy.TRACER)
+
+
+def convert(traced: Traced) -> Traced:
+    """Translate a `torch.export` program. The TorchScript-based exporter has done that itself."""
+    if isinstance(source := traced.program, torch_export.Program):
+        with source.copied() as exported:
+            translated = program.OnnxProgram(translation.translate(exported, traced.request), source.outputs)
+        traced = dataclasses.replace(
+            traced, program=translated, constraints=source.constraints(), output_paths=source.output_paths()
+        )
+    if unread := program.unread_fields(traced):
+        note = f"These inputs are never read, and need not be fed: {listing(unread)}."
+        traced = dataclasses.replace(traced, notes=(*traced.notes, note))
+    return traced
+
+
+def write(converted: Traced, constraints: list[ShapeConstraint], file: str) -> Artifact:
+    """Save the model with named inputs, outputs and axes."""
+    enforced, model = program.prepare(converted, constraints), converted.program.model
+    sha256, data = storage.save(model, file)
+    return Artifact(tuple(enforced), model.opset_imports[""], sha256, data)

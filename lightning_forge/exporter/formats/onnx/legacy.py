@@ -1,0 +1,178 @@
+"""The TorchScript-based ONNX exporter, for models that `torch.export` cannot trace.
+
+It runs the paths that libraries keep for `torch.jit.is_tracing()` and `torch.onnx.is_in_onnx_export()`, and it can
+export quantized modules.
+"""
+
+import dataclasses
+import functools
+import io
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx
+import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnxscript import ir
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_forge.common import sandbox, trees
+from lightning_forge.errors import ExportError
+from lightning_forge.exporter import _torch, devices, diagnostics
+from lightning_forge.exporter.formats.onnx.operators import floats, integers
+from lightning_forge.exporter.formats.onnx.program import OnnxProgram
+from lightning_forge.exporter.model.interface import Tensors, copy_to
+from lightning_forge.exporter.runtimes.onnx_runtime import OnnxSession, load
+from lightning_forge.exporter.tracing import jit
+from lightning_forge.exporter.tracing.base import NeedsWeightsError, Traced, Tracer, TraceRequest, skipped_assertions
+from lightning_forge.exporter.tracing.constraints import ShapeConstraint
+from lightning_forge.exporter.tracing.watcher import ON_VALUES, Watcher
+
+# This exporter takes no decompositions, so those that apply to it are called in the place of torch's functions.
+_CORRECTIONS: dict[str, Callable[..., Any]] = {
+    "arctan2": floats.atan2,
+    "atan2": floats.atan2,
+    "div": lambda a, b, rounding_mode=None: integers.divide(a, b, rounding_mode=rounding_mode),
+    "expm1": floats.expm1,
+    "log1p": floats.log1p,
+    "log_sigmoid": floats.log_sigmoid,
+    "logaddexp": floats.logaddexp,
+}
+
+_log = logging.getLogger(__name__)
+
+
+def _trace(request: TraceRequest) -> Traced:
+    if request.fake:
+        raise NeedsWeightsError("The TorchScript-based ONNX exporter was not tried, which needs the weights.")
+    try:
+        return _export(request, lenient=False)
+    except ExportError as error:
+        if error.__cause__ is not None:  # the exporter failed, and not the watcher
+            raise
+        _log.debug("Exporting again, with conditions on integer inputs.", exc_info=True)
+    return _export(request, lenient=True)
+
+
+def _export(request: TraceRequest, *, lenient: bool) -> Traced:
+    names = [f"input.{name}" for name in request.interface.names]
+    tensors = copy_to(request.tensors, devices.CPU, request.settings.file_dtype)
+    dynamic_axes: dict[str, dict[int, str]] = {}
+    for (name, axis), label in request.axes.names.items():
+        dynamic_axes.setdefault(f"input.{name}", {})[axis] = label
+    with request.portable(devices.CPU) as swaps, sandbox.preserved(request.module), _torch.no_onnx_log():
+        flat, file = _Flat(request, lenient), io.BytesIO()
+        options: dict[str, Any] = {
+            "input_names": names,
+            "dynamic_axes": dynamic_axes,
+            "opset_version": request.settings.opset,
+        }
+        try:
+            torch.onnx.export(flat, tuple(tensors), file, dynamo=False, **options)  # type: ignore[arg-type]
+        except ExportError:
+            raise
+        except Exception as error:
+            where = diagnostics.at(diagnostics.origin(error))
+            raise ExportError(
+                f"{request.interface.target} cannot be exported{where}: {diagnostics.summary(error)}."
+            ) from error
+    model = ir.from_proto(onnx.load_from_string(file.getvalue()))
+    graph, count = model.graph, len(flat.outputs)
+    conditions = dict(zip(flat.conditions, graph.outputs[count:], strict=True))
+    broken = _Conditions(request, file.getvalue(), list(conditions)) if flat.watcher.branches else None
+    del graph.outputs[count:]
+    _declare_signature(graph, dict(zip(names, tensors, strict=True)))
+    constraints = [
+        ShapeConstraint(
+            text, lines, functools.partial(broken.is_broken, text), text.startswith(ON_VALUES), condition=text
+        )
+        for text, lines in flat.watcher.branches.items()
+        if broken is not None
+    ]
+    notes = skipped_assertions(flat.watcher.skipped)
+    program = OnnxProgram(model, flat.outputs, conditions)
+    return Traced(request, program, constraints, swaps, notes, flat.watcher.frozen, output_paths=flat.paths)
+
+
+TRACER = Tracer("torch.onnx.export (TorchScript)", _trace)
+
+
+class _Flat(nn.Module):
+    """The model, from its input tensors to its output tensors, followed by one boolean for each condition on sizes."""
+
+    def __init__(self, request: TraceRequest, lenient: bool) -> None:
+        super().__init__()
+        self.interface, self.watcher, self.training = (
+            request.interface,
+            Watcher(request, self._collect, lenient=lenient),
+            False,
+        )
+        self.wrapper = request.interface.wrap(request.module, self.watcher.watching, lambda result: result)
+        self.outputs: list[str] = []
+        self.paths: list[trees.Path] = []
+        self.conditions: dict[str, Tensor] = {}
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        with _Corrections():
+            result = self.wrapper(*jit.positional(self.interface, list(tensors)))
+        outputs = self.interface.outputs(result)
+        self.outputs, self.paths = list(outputs), [path for path, _ in trees.tensors(trees.plain(result))]
+        return (*outputs.values(), *self.conditions.values())
+
+    def _collect(self, condition: Tensor, text: str) -> None:
+        self.conditions[text] = self.conditions[text] & condition if text in self.conditions else condition
+
+
+class _Corrections(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        correction = _CORRECTIONS.get(getattr(func, "__name__", "")) if kwargs.keys() <= {"rounding_mode"} else None
+        result = NotImplemented if correction is None else correction(*args, **kwargs)
+        return func(*args, **kwargs) if result is NotImplemented else result
+
+
+def _declare_signature(graph: ir.Graph, inputs: Tensors) -> None:
+    """This exporter drops the inputs that are not read, and may declare the example's sizes for an output."""
+    kept = {value.name: value for value in graph.inputs}
+    graph.inputs.clear()
+    for name, tensor in inputs.items():
+        example = ir.tensor(tensor)
+        graph.inputs.append(kept.get(name) or ir.val(name, example.dtype, list(tensor.shape)))
+    for value in graph.outputs:
+        if value.shape is not None and not value.is_graph_input() and not value.is_initializer():
+            value.shape = ir.Shape([None] * value.shape.rank())
+
+
+@dataclasses.dataclass
+class _Conditions:
+    """Finds out which conditions a call breaks, by running the part of the exported graph that computes them."""
+
+    request: TraceRequest
+    serialized: bytes
+    texts: list[str]
+    _results: dict[int, tuple[Tensors, set[str]]] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def _session(self) -> OnnxSession:
+        model = ir.from_proto(onnx.load_from_string(self.serialized))
+        del model.graph.outputs[: -len(self.texts)]
+        RemoveUnusedNodesPass()(model)
+        for value in model.graph.inputs:
+            value.name = str(value.name).removeprefix("input.")
+        return load(ir.to_proto(model).SerializeToString(), devices.CPU)
+
+    def is_broken(self, text: str, tensors: Tensors) -> bool:
+        """Whether a call breaks a condition. One that cannot be computed stays enforced."""
+        if id(tensors) not in self._results:
+            try:
+                holds = self._session.run(self.request.interface, tensors, self.request.settings.file_dtype).values()
+                broken = {text for text, value in zip(self.texts, holds, strict=True) if not value}
+            except Exception:
+                _log.debug("The conditions on sizes could not be computed.", exc_info=True)
+                broken = set()
+            self._results[id(tensors)] = (tensors, broken)  # which keeps the id from being used again
+        return text in self._results[id(tensors)][1]

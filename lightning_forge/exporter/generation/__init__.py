@@ -1,0 +1,1 @@
+"""Exporting a Hugging Face model for decoding, with a key-value cache."""

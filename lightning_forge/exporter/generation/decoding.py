@@ -1,0 +1,131 @@
+"""Decoding with the loaded files, and comparing each token with that of the model's own `generate`.
+
+The test cases of a graph go through our own way of calling the model. This check does not, so it also finds a wrong
+position, a wrong mask, or anything that the model's `generate` adds.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lightning_forge.common.names import listing
+from lightning_forge.exporter import compare, diagnostics
+from lightning_forge.exporter.generation import graphs, huggingface, prompts
+from lightning_forge.exporter.generation.huggingface import GenerativeModel
+from lightning_forge.exporter.model.huggingface_cache import PAST, PRESENT
+from lightning_forge.exporter.model.interface import Tensors
+from lightning_forge.exporter.model.reference import ReferenceModel
+from lightning_forge.exporter.verification.checks import CheckResult, LoadedFile
+
+# The largest mean KL divergence, in nats, of a quantized file's next-token distribution from the model's.
+QUANTIZED_LIMIT = 0.1
+# Each step reads the cache that the file itself has made, so rounding errors add up.
+_ACCUMULATION = 10
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoded:
+    """What the model's own `generate` made of a prompt.
+
+    Attributes:
+        sequences: What the decoder started from, and then the new tokens.
+        logits: Those of each new token, before any penalty or suppression: [batch, new tokens, vocabulary].
+    """
+
+    prompt: Tensors
+    sequences: Tensor
+    logits: Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodingCheck:
+    """A check on the decoder's file, followed by the encoder's if there is one. `expected` is by label."""
+
+    expected: Mapping[str, Decoded]
+
+    @classmethod
+    def build(cls, reference: ReferenceModel, model: GenerativeModel, chosen: Mapping[str, Tensors]) -> "DecodingCheck":
+        """Run the model's own `generate` on each prompt, inside `reference.ready()`."""
+        count = min(prompts.NEW_TOKENS, (model.max_length or 1 << 62) // 2)
+        settings = {"count": count, "pad_id": model.pad_id}
+        expected = {}
+        for label, prompt in chosen.items():
+            outputs = graphs.run(reference, model.outer_path, huggingface.generate, prompt | settings)
+            expected[label] = Decoded(prompt, outputs["sequences"], outputs["logits"])
+        return cls(expected)
+
+    def __call__(self, module: nn.Module, files: Sequence[LoadedFile]) -> CheckResult:
+        """Decode from each prompt. A quantized file is held to the model's distribution, and not to its tokens."""
+        actual = {}
+        for label, decoded in self.expected.items():
+            try:
+                actual[label] = _decode(files, decoded)
+            except Exception as error:
+                _log.debug("The file raised while decoding from %s.", label, exc_info=True)
+                return CheckResult((f"Decoding from {label}, the file raised {diagnostics.summary(error)}.",))
+        want = torch.cat([decoded.logits.flatten(0, 1) for decoded in self.expected.values()])
+        got = torch.cat([logits.flatten(0, 1) for logits in actual.values()])
+        same = int((want.argmax(1) == got.argmax(1)).sum())
+        note = f"{same} of {len(want)} greedy tokens were the model's own (from {listing(list(actual))})"
+        if files[0].report.quantization:
+            divergence = _divergence(want, got)
+            text = f"{note}, and the mean KL divergence was {divergence:.2g} (limit {QUANTIZED_LIMIT})."
+            return CheckResult(() if divergence <= QUANTIZED_LIMIT else (text,), notes=(text,), has_limits=True)
+        tolerance = max(file.report.tolerance for file in files)
+        found = (_mismatch(label, self.expected[label].logits, logits, tolerance) for label, logits in actual.items())
+        failures = tuple(filter(None, found))
+        ties = "" if failures or same == len(want) else ", and the others were tied with them within the tolerance"
+        return CheckResult(failures, notes=(f"{note}{ties}.",))
+
+
+def _decode(files: Sequence[LoadedFile], decoded: Decoded) -> Tensor:
+    """Return the file's logits for each new token. It is fed the model's tokens, so one tie does not spoil the rest."""
+    decoder, prompt, sequences = files[0], decoded.prompt, decoded.sequences
+    feed = {
+        name: tensor.new_zeros(len(sequences), tensor.shape[1], 0, tensor.shape[3])
+        for name, tensor in decoder.interface.tensors.items()
+        if name.startswith(PAST)
+    }
+    for encoder in files[1:]:
+        feed |= encoder.run({name: prompt[name] for name in encoder.interface.names})
+        feed |= {"encoder_attention_mask": prompt["attention_mask"]} if "attention_mask" in prompt else {}
+    start, total = sequences.shape[1] - decoded.logits.shape[1], sequences.shape[1]
+    logits = []
+    for cached, end in zip([0, *range(start, total - 1)], range(start, total), strict=True):
+        feed["input_ids"] = sequences[:, cached:end]
+        if "attention_mask" in decoder.interface.names:
+            feed["attention_mask"] = nn.functional.pad(prompt["attention_mask"], (0, end - start), value=1)
+        outputs = decoder.run({name: feed[name] for name in decoder.interface.names})
+        logits.append(outputs.pop("logits")[:, -1])
+        feed |= {name.replace(PRESENT, PAST): tensor for name, tensor in outputs.items()}
+    return torch.stack(logits, 1)
+
+
+def _mismatch(label: str, want: Tensor, got: Tensor, tolerance: float) -> str | None:
+    """Describe the first token that differs by more than a tie, or else an error in the logits."""
+    ours, theirs = got.argmax(2, keepdim=True), want.argmax(2, keepdim=True)
+    is_wrong = want.gather(2, theirs) - want.gather(2, ours) > 2 * tolerance * compare.scale_of(want)
+    advice = "If the model's `generate` does more than call it with a cache, leave `generate` out."
+    if is_wrong.any():
+        step, row, _ = is_wrong.transpose(0, 1).nonzero()[0].tolist()
+        return (
+            f"Decoding from {label}, new token {step + 1} of row {row} is {int(ours[row, step])} in the file, but "
+            f"{int(theirs[row, step])} in the model's own `generate`. {advice}"
+        )
+    if (error := compare.error_of(want, got)) > (limit := _ACCUMULATION * tolerance):
+        return (
+            f"Decoding from {label}, the logits are off by {error:.1e} of their scale from those of the model's own "
+            f"`generate` (tolerance {limit:.0e}). {advice}"
+        )
+    return None
+
+
+def _divergence(want: Tensor, got: Tensor) -> float:
+    """The mean KL divergence of each row's distribution from the expected one."""
+    want, got = want.float().log_softmax(1), got.float().log_softmax(1)
+    return float(torch.where(want.isneginf(), 0, want.exp() * (want - got)).sum(1).mean())

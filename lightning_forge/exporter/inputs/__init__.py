@@ -1,0 +1,1 @@
+"""Where example inputs come from, and which of their axes are dynamic."""

@@ -1,0 +1,102 @@
+"""Giving a borrowed model the weights of a checkpoint, as `load_from_checkpoint` would give them to a new one."""
+
+import pathlib
+
+import torch
+from torch import Tensor, nn
+
+from lightning_forge.common import checkpoints, sandbox
+from lightning_forge.common.checkpoints import LoadResult, WeightsError
+from lightning_forge.common.names import listing
+from lightning_forge.errors import ExportError
+from lightning_forge.exporter import diagnostics
+
+
+def load_weights(
+    module: nn.Module, path: str, needed: list[nn.Module], dtype: torch.dtype
+) -> tuple[list[str], list[str]]:
+    """Load a checkpoint into copies of the model's tensors, and return notes and warnings. Use inside `preserved`.
+
+    The module's `on_load_checkpoint`, `load_state_dict` and load hooks run. Floats are read no narrower than `dtype`.
+    A weight of the modules `needed` may be absent only if it is frozen, or the module does not save it.
+    """
+    wanted = {id(tensor) for owner in needed for tensor in (*owner.parameters(), *owner.buffers())}
+    named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    required = {name: tensor for name, tensor in named if id(tensor) in wanted}
+    sandbox.replace_tensors(module, lambda tensor, owner: _writable_copy(tensor, owner, dtype))
+    try:
+        with checkpoints.open_weights(path) as source:
+            module.train()  # as a new model is. Some layers merge an adapter into their weight in eval mode.
+            hook = getattr(module, "on_load_checkpoint", None)
+            result = checkpoints.load_weights(module, source, on_load_checkpoint=hook)
+            module.eval()
+        notes, warnings = _check_missing(module, path, required, result)
+    except WeightsError as error:
+        raise ExportError(f"`weights={path!r}` could not be loaded. {error}") from error
+    except Exception as error:
+        raise ExportError(f"Loading `weights={path!r}` into the model raised {diagnostics.summary(error)}.") from error
+    if result.renamed:
+        notes.append(f"The checkpoint's keys were read with another prefix: {result.renamed}.")
+    if result.unexpected:
+        notes.append(f"The model did not take these entries of the checkpoint: {listing(result.unexpected, 3)}.")
+    return notes, warnings
+
+
+def provenance(path: str) -> dict[str, str]:
+    """Return the checkpoint's name without its folder, and the step and epoch at which a Trainer saved it."""
+    try:
+        with checkpoints.open_weights(path) as source:
+            progress: dict[str, str] = {
+                key: str(source.entries[key]()) for key in ("global_step", "epoch") if key in source.entries
+            }
+    except WeightsError as error:
+        raise ExportError(f"`weights={path!r}` could not be loaded. {error}") from error
+    return {"checkpoint": pathlib.PurePath(path).name, **progress}
+
+
+def _has_data(tensor: Tensor) -> bool:
+    return not tensor.is_meta and not hasattr(tensor, "device_mesh")
+
+
+def _writable_copy(tensor: Tensor, owner: nn.Module, dtype: torch.dtype) -> Tensor:
+    """Weights are copied to the CPU, so that a GPU need not hold the model twice."""
+    is_buffer = sandbox.is_buffer(tensor, owner)
+    if not is_buffer and not isinstance(tensor, nn.Parameter):
+        return tensor.clone() if _has_data(tensor) else tensor
+    dtype = torch.promote_types(tensor.dtype, dtype) if tensor.is_floating_point() else tensor.dtype
+    if _has_data(tensor):
+        return tensor.detach().to("cpu", dtype, copy=True)
+    never_saved = any(owner._buffers.get(name) is tensor for name in owner._non_persistent_buffers_set)
+    return tensor if never_saved else torch.zeros(tensor.shape, dtype=dtype)
+
+
+def _check_missing(
+    module: nn.Module, path: str, required: dict[str, Tensor], result: LoadResult
+) -> tuple[list[str], list[str]]:
+    """Raise, or return a note or a warning for weights that the checkpoint lacks. They keep their live values."""
+    missing = {name: required[name] for name in (*result.missing, *result.new_adapters) if name in required}
+    if not missing:
+        return [], []
+    saved = module.state_dict()
+    is_lenient = not getattr(module, "strict_loading", True)
+    unexplained = [tensor for name, tensor in missing.items() if name in saved and not is_lenient]
+    trains = any(tensor.requires_grad for tensor in required.values())
+    if (
+        len(missing) == len(required)
+        or not all(map(_has_data, missing.values()))
+        or (unexplained and not (trains and _are_frozen(missing, required)))
+    ):
+        raise result.error(path, "Give a checkpoint of this model.")
+    message = f"The checkpoint lacks {listing(list(missing), 3)}, so the live model's values were exported for those."
+    if unexplained or not all(isinstance(x, nn.Parameter) and not x.requires_grad for x in missing.values()):
+        return [], [f"{message} They may not be the values that the model had when the checkpoint was saved."]
+    return [message], []
+
+
+def _are_frozen(missing: dict[str, Tensor], required: dict[str, Tensor]) -> bool:
+    """Whether nothing trains in the layers that lack a weight or a buffer, apart from weights that were loaded."""
+    trained_layers = {name.rpartition(".")[0] for name, tensor in required.items() if tensor.requires_grad}
+    return not any(
+        tensor.requires_grad if isinstance(tensor, nn.Parameter) else name.rpartition(".")[0] in trained_layers
+        for name, tensor in missing.items()
+    )

@@ -1,0 +1,105 @@
+"""Putting a model on a device and in a dtype, with its norms left in float32 where the dtype is narrower."""
+
+import collections
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_forge.common import sandbox, trees
+
+HALF = (torch.float16, torch.bfloat16)
+
+_NORM_NAME = re.compile(r"Norm(?!al)|Normalization")
+
+
+def main_dtype(module: nn.Module) -> torch.dtype:
+    """Return the dtype that most of the model's weights have."""
+    counts: collections.Counter[torch.dtype] = collections.Counter()
+    for tensor in list(module.parameters()) or module.buffers():
+        if tensor.is_floating_point():
+            counts[tensor.dtype] += tensor.numel()
+    return max(counts, key=counts.__getitem__, default=torch.float32)
+
+
+@contextlib.contextmanager
+def placed(
+    module: nn.Module, device: torch.device, dtype: torch.dtype | None = None, *, wide_norms: bool = True
+) -> Iterator[None]:
+    """Have `module` on `device`, and in `dtype` if one is given, inside the block. Only tensors that change are copied.
+
+    A tensor attribute on the CPU stays there, as under `module.to(device)`, and one on an accelerator moves.
+    """
+    current = main_dtype(module)
+    norms = _norms(module) if wide_norms and dtype in HALF else []
+    in_float32 = {id(part) for norm in norms for part in norm.modules()}
+
+    def dtype_of(owner: nn.Module) -> torch.dtype | None:
+        return torch.float32 if id(owner) in in_float32 else dtype
+
+    def convert(tensor: Tensor, owner: nn.Module) -> Tensor:
+        registered = isinstance(tensor, nn.Parameter) or sandbox.is_buffer(tensor, owner)
+        deliberate = tensor.dtype != current and (tensor.dtype == torch.float64 or not registered)
+        moves_itself = type(owner)._apply is not nn.Module._apply  # as a torchmetrics `Metric` moves its states
+        return tensor.to(
+            device=device if registered or moves_itself or tensor.device.type != "cpu" else tensor.device,
+            dtype=dtype_of(owner) if tensor.is_floating_point() and not deliberate else None,
+        )
+
+    with sandbox.preserved(module):
+        sandbox.replace_tensors(module, convert)
+        for child in module.modules():
+            _update_attributes(child, device, current, dtype_of(child))
+        for norm in norms:
+            _compute_in_float32(norm)
+        yield
+
+
+@contextlib.contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Set torch's default dtype inside the block."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
+
+
+def _update_attributes(module: nn.Module, device: torch.device, old: torch.dtype, new: torch.dtype | None) -> None:
+    """Update the attributes that remember the device or dtype, such as those behind a LightningModule's properties.
+
+    Another dtype attribute follows only an upcast to float32 or wider. As under `module.half()`, it is never narrowed:
+    it may be the dtype in which the layer accumulates.
+    """
+    is_upcast = new is not None and new.itemsize > old.itemsize
+    for name, value in list(vars(module).items()):
+        if isinstance(value, torch.device):
+            vars(module)[name] = device
+        elif new and isinstance(value, torch.dtype) and (name == "_dtype" or (value is old and is_upcast)):
+            vars(module)[name] = new
+
+
+def _norms(module: nn.Module) -> list[nn.Module]:
+    """The outermost normalization layers, torch's or not. A block that is only named after one has other weights."""
+    named = any(_NORM_NAME.search(cls.__name__) for cls in type(module).__mro__)
+    vectors = all(max(weight.shape, default=1) == weight.numel() for weight in module.parameters())
+    if isinstance(module, nn.LayerNorm | nn.RMSNorm) or (named and vectors):
+        return [module]
+    return list(dict.fromkeys(norm for child in module.children() for norm in _norms(child)))
+
+
+def _compute_in_float32(norm: nn.Module) -> None:
+    forward = norm.forward
+
+    def cast(tree: Any, dtype: torch.dtype) -> Any:
+        return trees.map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, tree)
+
+    def wide_forward(*args: Any, **kwargs: Any) -> Any:
+        floats = (tensor.dtype for _, tensor in trees.tensors((args, kwargs)) if tensor.is_floating_point())
+        return cast(forward(*cast(args, torch.float32), **cast(kwargs, torch.float32)), next(floats, torch.float32))
+
+    vars(norm)["forward"] = wide_forward

@@ -1,0 +1,1 @@
+"""The three entry points (export, verify and preflight), and the steps that they share."""

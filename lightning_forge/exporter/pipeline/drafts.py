@@ -1,0 +1,95 @@
+"""Files that have been written aside and tested, and the caller's own checks on them."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from lightning_forge.common.names import listing
+from lightning_forge.errors import ExportError
+from lightning_forge.exporter import devices
+from lightning_forge.exporter.formats.registry import import_format
+from lightning_forge.exporter.pipeline.publishing import Stage
+from lightning_forge.exporter.pipeline.reporting import load_runtime
+from lightning_forge.exporter.report import ExportReport
+from lightning_forge.exporter.tracing.base import Traced
+from lightning_forge.exporter.tracing.constraints import ShapeConstraint
+from lightning_forge.exporter.verification.checks import Check, CheckResult, LoadedFile
+from lightning_forge.exporter.verification.explain import explain
+from lightning_forge.exporter.verification.run import Verdict
+from lightning_forge.exporter.verification.suite import TestSuite
+
+# An error this large, on a model that does not amplify rounding errors, is a fault that no weights will hide.
+_GROSS_ERROR = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Draft:
+    """A file that has been written aside and checked.
+
+    Attributes:
+        enforced: The shape constraints that the file checks.
+        warnings: What the user should not miss. The report's notes have them too.
+        problem: Why the file did not pass, once `explained` has found out.
+    """
+
+    stage: Stage
+    report: ExportReport
+    suite: TestSuite
+    traced: Traced
+    enforced: list[ShapeConstraint]
+    verdict: Verdict
+    warnings: tuple[str, ...] = ()
+    problem: str | None = None
+
+    @property
+    def may_be_cured_by_training(self) -> bool:
+        """Whether only values differ, and slightly or because the untrained model gives NaN or overflows."""
+        is_half = self.traced.request.settings.file_dtype.itemsize < 4
+        return all(
+            failure.case is not None
+            and failure.error is not None
+            and (failure.error < _GROSS_ERROR or is_half or not failure.case.is_well_defined)
+            for failure in self.verdict.failures
+        )
+
+    def explained(self) -> "Draft":
+        """Return the draft with its `problem`, if it has one. This runs the model, which must still be borrowed."""
+        if self.report.passed:
+            return self
+        find_operator = getattr(import_format(self.report.format), "first_divergence", None)
+        problem = explain(self.report.path, self.suite, self.traced, self.verdict, find_operator)
+        return dataclasses.replace(self, problem=problem)
+
+    def with_result(self, result: CheckResult) -> "Draft":
+        """Return the draft with what further checks found in its report."""
+        report = dataclasses.replace(
+            self.report, metrics=dict(result.metrics), notes=(*result.warnings, *self.report.notes, *result.notes)
+        )
+        return dataclasses.replace(self, report=report, warnings=(*self.warnings, *result.warnings))
+
+
+def checked(drafts: list[Draft], module: nn.Module, checks: Sequence[Check]) -> list[Draft]:
+    """Load the files of one path and run the caller's checks on them. Raises `ExportError` if one fails."""
+    if not checks:
+        return drafts
+    files = []
+    for draft in drafts:
+        dtype, device = draft.traced.request.settings.file_dtype, torch.device(draft.report.device)
+        runtime = load_runtime(draft.stage.path, draft.stage.file, device, dtype)
+        files.append(LoadedFile(draft.suite.interface, runtime, dtype, draft.report))
+    result = run_checks(checks, module, files)
+    if result.failures:
+        raise ExportError(
+            f"{listing([draft.report.path for draft in drafts])} was not written. {' '.join(result.failures)}"
+        )
+    return [draft.with_result(result) for draft in drafts]
+
+
+def run_checks(checks: Sequence[Check], module: nn.Module, files: Sequence[LoadedFile]) -> CheckResult:
+    """Return what all of the checks found."""
+    with devices.full_precision():
+        return functools.reduce(operator.or_, (check(module, files) for check in checks), CheckResult())

@@ -1,0 +1,120 @@
+"""Finding out before training whether the export after it will work."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lightning_forge.common import sandbox
+from lightning_forge.errors import ExportError
+from lightning_forge.exporter import _torch, devices, diagnostics
+from lightning_forge.exporter.formats.registry import format_of, import_format
+from lightning_forge.exporter.inputs import axes
+from lightning_forge.exporter.inputs.axis_inference import AxisInference
+from lightning_forge.exporter.inputs.examples import Examples, gather
+from lightning_forge.exporter.model.borrowing import borrow
+from lightning_forge.exporter.model.memory import weight_bytes
+from lightning_forge.exporter.model.reference import ExampleError, ReferenceModel
+from lightning_forge.exporter.paths import output_paths
+from lightning_forge.exporter.pipeline import generation, publishing, resources
+from lightning_forge.exporter.pipeline.export import run_pipeline
+from lightning_forge.exporter.pipeline.request import ExportRequest
+from lightning_forge.exporter.settings import ExportSettings
+from lightning_forge.exporter.swaps import portable_layers
+from lightning_forge.exporter.tracing.base import NeedsWeightsError, TraceRequest
+
+LARGE_BYTES = 2 * 10**9
+
+
+@dataclasses.dataclass(frozen=True)
+class Preflight:
+    """What a preflight left out, and the numerical mismatches that it found."""
+
+    skipped: tuple[str, ...]
+    mismatches: tuple[str, ...]
+
+    def __str__(self) -> str:
+        outcome = "found a numerical mismatch" if self.mismatches else "passed"
+        return "\n  ".join([f"the preflight {outcome}{' in part' if self.skipped else ''}.", *self.skipped])
+
+
+def check_destination(paths: Sequence[str], settings: ExportSettings) -> None:
+    """Raise `ExportError` if a package is missing, a path cannot be written or a required GPU cannot be used."""
+    wanted = devices.DeviceRequest.choose(settings.device, nn.Module(), None)
+    for path in output_paths(paths, settings):
+        file_format = import_format(format_of(path, settings.format))
+        publishing.check_path(path)
+        if wanted.required and (problem := file_format.device_problem(wanted.device)):
+            wanted.fall_back(devices.DeviceError(problem))
+
+
+def run_preflight(request: ExportRequest) -> Preflight:
+    """Try the export with the model's present weights, and publish nothing.
+
+    A model that is large, or whose weights are meta tensors, is only traced.
+    """
+    request = dataclasses.replace(request, settings=dataclasses.replace(request.settings, weights=None))
+    request = generation.locate_model(request)
+    module, settings = request.module, request.settings
+    has_data = not any(weight.is_meta for weight in module.parameters())
+    resources.check_room(module, request.paths, settings, gathered=not has_data)
+    if not has_data or weight_bytes(module, settings.file_dtype) > LARGE_BYTES:
+        reason = "The model is over 2 GB" if has_data else "The weights are sharded"
+        return Preflight((f"{reason}, so no file was written, loaded or compared.", *_trace_only(request)), ())
+    return Preflight((), tuple(draft.problem for draft in run_pipeline(request, publish=False) if draft.problem))
+
+
+def _trace_only(request: ExportRequest) -> list[str]:
+    """Trace and convert with fake weights, which need neither data nor memory. Returns what could not be tried."""
+    settings, mode = request.settings, _torch.fake_mode()
+
+    def faked(tensor: Tensor, owner: nn.Module) -> Tensor:
+        if not isinstance(tensor, nn.Parameter) and not tensor.is_meta:
+            return tensor.cpu()
+        with mode:
+            return torch.empty(tensor.shape, dtype=tensor.dtype)
+
+    with borrow(request.module, settings) as model:
+        sandbox.replace_tensors(model.module, faked)
+        reference = ReferenceModel(model.module, devices.CPU, torch.float32, redirect_cuda=True, fake=mode)
+        with portable_layers(model.module, settings.swaps), reference.ready():
+            try:
+                if settings.generate:
+                    traces = generation.trace_requests(request, model, reference)
+                else:
+                    gathered = gather(reference, model.targets, settings, request.inputs, request.observed)
+                    traces = [_trace_request(reference, examples, settings) for examples in gathered]
+            except ExampleError as error:
+                if not any(map(_torch.is_data_dependent, diagnostics.causes(error))):
+                    raise
+                return [f"Nothing was traced, as the submodules' inputs depend on the weights. {error}"]
+        formats = dict.fromkeys(format_of(path, settings.format) for path in request.paths)
+        return list(dict.fromkeys(filter(None, (_try_tracers(name, trace) for name in formats for trace in traces))))
+
+
+def _try_tracers(name: str, request: TraceRequest) -> str | None:
+    """Raise the first tracer's error if every tracer fails. If one needs real weights, return what it left out."""
+    file_format, errors = import_format(name), list[ExportError]()
+    for tracer in file_format.TRACERS:
+        try:
+            file_format.convert(tracer.trace(request))
+        except NeedsWeightsError as error:
+            return " ".join([*map(str, errors[:1]), str(error)])
+        except ExportError as error:
+            errors.append(error)
+        else:
+            return None
+    raise errors[0]
+
+
+def _trace_request(reference: ReferenceModel, examples: Examples, settings: ExportSettings) -> TraceRequest:
+    interface = examples.interface
+    calls = [interface.tensors, *examples.checks, *map(examples.tensors_of, examples.real)]
+    if isinstance(settings.dynamic, str):
+        dynamic = AxisInference(reference, interface, calls, None).infer(examples.varied, guess_lengths=False).axes
+    else:
+        dynamic = axes.explicit(interface, calls, settings.dynamic)
+    above_one = {name: 2 for name, size in dynamic.sizes(calls[0]).items() if size < 2}
+    tensors = next(axes.resized(dynamic, calls[0], above_one))
+    return TraceRequest(reference.module, interface, dynamic, tensors, settings, devices.CPU, fake=True)

@@ -1,0 +1,1 @@
+"""Portable forms of fused layers, in one file for each library."""

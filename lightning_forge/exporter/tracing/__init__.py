@@ -1,0 +1,1 @@
+"""From a model to a graph. Nothing here knows a file."""

@@ -1,0 +1,1 @@
+"""From a verified file to another file."""

@@ -1,0 +1,1 @@
+"""Test cases, and comparing an exported model with the eager one on them."""

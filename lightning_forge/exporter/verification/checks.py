@@ -1,0 +1,57 @@
+"""Checks that a caller adds to an export, such as the module's own validation loop."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import nn
+
+from lightning_forge.exporter.model.interface import Interface, Tensors
+from lightning_forge.exporter.report import ExportReport
+from lightning_forge.exporter.runtimes.base import Runtime
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadedFile:
+    """A file that has passed its test suite and is not published yet. `dtype` is that of its float inputs."""
+
+    interface: Interface
+    runtime: Runtime
+    dtype: torch.dtype
+    report: ExportReport
+
+    def run(self, tensors: Tensors) -> Tensors:
+        """Return the outputs on the CPU, for inputs by the names in `interface`."""
+        return self.runtime.run(self.interface, tensors, self.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckResult:
+    """What a check found.
+
+    Attributes:
+        failures: Why the files may not be published, in whole sentences.
+        metrics: Each metric's value for the model and for the files.
+        notes: For the reports.
+        warnings: Notes that the user should not miss.
+        has_limits: Whether the check decides how much accuracy a quantized file may lose.
+    """
+
+    failures: tuple[str, ...] = ()
+    metrics: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    has_limits: bool = False
+
+    def __or__(self, other: "CheckResult") -> "CheckResult":
+        return CheckResult(
+            self.failures + other.failures,
+            {**self.metrics, **other.metrics},
+            self.notes + other.notes,
+            self.warnings + other.warnings,
+            self.has_limits or other.has_limits,
+        )
+
+
+# Called with the borrowed model and the files of one path, one for each target. Quantization may call it many times.
+Check = Callable[[nn.Module, Sequence[LoadedFile]], CheckResult]

@@ -1,0 +1,79 @@
+"""AOTInductor packages, ours and those that users compile from our `.pt2` files."""
+
+import zipfile
+
+import pytest
+import torch
+import torch._inductor
+
+from lightning_forge import ExportError, export_model, load_export, verify_export
+from tests.exporter.models import mlp, module_of, rows
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.real_gpu)])
+def test_a_package_is_verified_and_checks_its_constraints(device):
+    def forward(self, x, *, shift):
+        return {"y": (self.net(x) + shift).tanh() * (2 if x.shape[0] < 5000 else 3)}
+
+    model, example = module_of(forward), (rows(), {"shift": torch.randn(4, 3)})
+    report = export_model(model, ["m.pt2", "m.pt"], example, format="aoti", device=device)
+    assert (report.format, report.provider, report.limits) == ("aoti", "AOTInductor", ("batch <= 4999",))
+    assert report.others[0].format == "torchscript"
+    package = torch._inductor.aoti_load_package("m.pt2")
+    for count in (1, 9):
+        x, shift = rows(count), torch.randn(count, 3)
+        for loaded in (package, load_export("m.pt2")):
+            actual = loaded(x.to(device), shift=shift.to(device))
+            torch.testing.assert_close(actual, model(x, shift=shift), check_device=False)
+    if device == "cpu":
+        with pytest.raises(RuntimeError):
+            package(rows(5000), shift=torch.randn(5000, 3))
+    assert verify_export(model, "m.pt2", example, device=device).format == "aoti"
+    model.net.weight.data *= 1.1
+    assert not verify_export(model, "m.pt2", example, device=device).passed
+
+
+@pytest.mark.inductor
+@pytest.mark.slow
+def test_a_pt2_file_can_be_compiled_later():
+    model, x = mlp().eval(), rows(9)
+    export_model(model, "m.pt2", rows())
+    package = torch._inductor.aoti_compile_and_package(torch.export.load("m.pt2"), package_path="compiled.pt2")
+    torch.testing.assert_close(torch._inductor.aoti_load_package(package)(x), model(x))
+
+
+@pytest.mark.inductor
+@pytest.mark.slow
+def test_a_transposed_batch_is_one_matrix_product_and_the_model_stays_frozen():
+    model = module_of(lambda self, x: self.net(x.transpose(0, 1))).requires_grad_(False)
+    export_model(model, "m.pt2", torch.randn(4, 5, 6), format="aoti", device="cpu")
+    with zipfile.ZipFile("m.pt2") as package:
+        (source,) = (package.read(name) for name in package.namelist() if name.endswith("wrapper.cpp"))
+    assert b"mm_out(" in source
+    assert b"bmm_out(" not in source
+    assert not any(weight.requires_grad for weight in model.parameters())
+
+
+def test_the_example_in_a_pt2_file_is_zeros():
+    export_model(mlp(), "m.pt2", rows())
+    (example,), _ = torch.export.load("m.pt2").example_inputs
+    assert (example.shape[1:], example.any()) == ((6,), False)
+
+
+@pytest.mark.heavy
+def test_a_compiler_that_fails_is_named(monkeypatch, tmp_path):
+    def fail(*args, **kwargs):
+        raise RuntimeError("No working C++ compiler found")
+
+    monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", fail)
+    with pytest.raises(ExportError, match=r"AOTInductor cannot compile it.*C\+\+ compiler.*doctor"):
+        export_model(mlp(), "m.pt2", rows(), format="aoti")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_format_must_be_known_and_fit_a_path():
+    with pytest.raises(ValueError, match="Did you mean 'aoti'"):
+        export_model(mlp(), "m.pt2", rows(), format="aot")
+    with pytest.raises(ValueError, match=r"needs a path that ends in \.pt2"):
+        export_model(mlp(), "m.onnx", rows(), format="aoti")
