@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import lightning.pytorch as pl
 import pytorch_lightning
-from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_forge.strategies import relay
+from lightning_forge.callbacks import relay
+from lightning_forge.common.console import print_line
 
 if TYPE_CHECKING:
     _EitherCallback = pl.Callback
@@ -40,4 +40,4 @@ class ForgeCallback(_EitherCallback):
     @staticmethod
     def _print(trainer: pl.Trainer, report: object) -> None:
         if trainer.is_global_zero:
-            rank_zero_info(str(report))
+            print_line(str(report))

@@ -1,6 +1,7 @@
 """The `MetaInit` callback."""
 
 import functools
+import itertools
 import warnings
 import weakref
 from collections.abc import Callable
@@ -12,34 +13,46 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_forge.callbacks import meta_init_hooks as hooks
+from lightning_forge.callbacks import _lightning
 from lightning_forge.callbacks.base import ForgeCallback
 from lightning_forge.common.arguments import choice, flag, import_object
 from lightning_forge.common.files import as_path, resolve
-from lightning_forge.common.weights import WeightsError
+from lightning_forge.common.methods import Interceptor
 from lightning_forge.errors import ForgeWarning, MaterializeError
-from lightning_forge.meta import INITS, Materialization, MetaInitReport, is_on_meta_device, materialize
-from lightning_forge.strategies import support_for
+from lightning_forge.meta import (
+    INITS,
+    InitSettings,
+    Materialization,
+    MetaInitReport,
+    Resume,
+    is_on_meta_device,
+    materialize,
+)
+from lightning_forge.strategies import StrategyAdapter
 
 _TRUE_PRECISIONS = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
+# Modules that a MetaInit has handled. Under a second Trainer they have nothing to defer, and that is no mistake.
 _SEEN: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class MetaInit(ForgeCallback):
-    """Records `configure_model` without allocating anything, then fills the model where it will run.
+    """Records `configure_model` without allocating anything, then materializes the model where it will run.
 
-    A model that was built earlier under `meta_init()`, or on the meta device, is filled too. When a run resumes
-    from `ckpt_path`, initialization is skipped. Finetuning, pruning and SWA callbacks are set up once the layers exist.
+    A model that was built earlier under `meta_init()`, or on the meta device, is materialized too. When a run
+    resumes from `ckpt_path`, initialization is skipped. Finetuning, pruning and SWA callbacks are set up once the
+    layers exist.
 
     Args:
         init: "exact" gives the weights of eager construction under the same seed, bit for bit. "fast" gives the
-            same distributions, drawn in parallel, and the same weights for any number of threads or ranks.
+            same distributions, drawn on the model's device, and the same weights for any number of threads or ranks.
         weights: A checkpoint to start from instead of initializing: a Lightning checkpoint, a state dict,
             safetensors (a file, an index or their folder) or a distributed checkpoint, as a path or an fsspec URL.
         strict: Whether the keys of `weights` must be those of the model. If not, what it lacks is initialized.
         on_tensor: A function, or its import path, that is called with the name and the tensor of each parameter,
-            buffer and tensor attribute as it is filled. It may return a replacement.
+            buffer and tensor attribute as it is materialized. It may return a replacement.
     """
+
+    _materialization: Materialization | None = None  # until the strategy has finished it
 
     def __init__(
         self,
@@ -58,91 +71,88 @@ class MetaInit(ForgeCallback):
         self._report: MetaInitReport | None = None
         self._has_built = self._is_building = False
         self._module: weakref.ref[nn.Module] | None = None
-        self._plan: Materialization | None = None
-        self._hooks: list[hooks.Hook] = []
+        self._hooks: list[Interceptor] = []
         self._postponed: list[Callable[[], None]] = []
 
     @property
     def report(self) -> MetaInitReport | None:
-        """What was filled, or None until a model has been built."""
+        """What was materialized, or None until a model has been built."""
         return self._report
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_module": None, "_plan": None, "_hooks": [], "_postponed": []}
+        return vars(self) | {"_module": None, "_materialization": None, "_hooks": [], "_postponed": []}
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         # Callbacks such as WeightAveraging build or copy the model in their `setup`, so ours has to come first.
         # Handing out the module's `log` is the only thing that Lightning does with a callback before that.
         if name == "log":
-            hooks.move_to_front(self, value)
+            _lightning.move_to_front(self, value)
 
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._unhook()
-        support_for(trainer.strategy).check_meta_init()
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if any(map(_lightning.builds_in_setup, itertools.takewhile(lambda other: other is not self, callbacks))):
+            raise MaterializeError("Put `MetaInit` before `WeightAveraging` in `callbacks`, which builds the model.")
+        StrategyAdapter(trainer.strategy).prepare_meta_init()
         self._send_to_parent(trainer, "_report", "_has_built")
         if self._module is not None and self._module() is not pl_module:
             self._has_built = False
         self._module = weakref.ref(pl_module)
-        if hooks.overrides(pl_module, "configure_model"):
+        build: Callable[..., None]
+        if _lightning.overrides(pl_module, "configure_model"):
             name, build = "configure_model", self._build
-        elif hooks.overrides(pl_module, "setup"):
+        elif _lightning.overrides(pl_module, "setup"):
             name, build = "setup", self._build_after
         else:
             return self._build(trainer, pl_module, lambda: None)
-        waiting = [other for other in trainer.callbacks if hooks.must_wait(other, name)]  # type: ignore[attr-defined]
-        self._hooks = [hooks.Hook(callback, "setup", self._once_built) for callback in waiting]
-        self._hooks.append(hooks.Hook(pl_module, name, functools.partial(build, trainer, pl_module)))
+        waiting = [other for other in callbacks if _lightning.must_wait(other, name)]
+        self._hooks = [Interceptor(callback, "setup", self._once_built).install() for callback in waiting]
+        self._hooks.append(Interceptor(pl_module, name, functools.partial(build, trainer, pl_module)).install())
         self._is_building = True
 
-    def _once_built(self, setup: Callable[[], None]) -> None:
+    def _once_built(self, setup: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         if self._is_building:
-            self._postponed.append(setup)
+            self._postponed.append(functools.partial(setup, *args, **kwargs))
         else:
-            setup()
+            setup(*args, **kwargs)
 
-    def _build_after(self, trainer: pl.Trainer, module: pl.LightningModule, configure: Callable[[], None]) -> None:
-        configure()
+    def _build_after(
+        self, trainer: pl.Trainer, module: pl.LightningModule, setup: Callable[..., None], /, *args: Any, **kwargs: Any
+    ) -> None:
+        setup(*args, **kwargs)
         self._build(trainer, module, lambda: None)
 
     def _build(self, trainer: pl.Trainer, module: pl.LightningModule, configure: Callable[[], None]) -> None:
-        support_for(trainer.strategy).build(module, configure, functools.partial(self._make_plan, trainer, module))
+        settings = InitSettings(
+            dtype=_TRUE_PRECISIONS.get(trainer.precision),
+            init=self.init,
+            weights=self.weights,
+            strict=self.strict,
+            on_tensor=self.on_tensor,
+            is_first=not self._has_built,
+            resume=_resume(trainer, module),
+            progress=trainer.progress_bar_callback is not None,
+        )
+        materialization = StrategyAdapter(trainer.strategy).build(module, configure, settings)
+        # `configure_model` has nothing left to do after `load_from_checkpoint`.
+        is_misused = module not in _SEEN and not _lightning.overrides(module, "configure_model")
+        if materialization.is_empty and is_misused and trainer.is_global_zero:
+            warnings.warn(_nothing_to_defer(module), ForgeWarning, stacklevel=1)
+        if settings.is_first or not materialization.is_empty:
+            self._materialization = materialization
+        _SEEN.add(module)
+        self._has_built, self._is_building = True, False
         self._collect(trainer)
-        self._is_building = False
         while self._postponed:
             self._postponed.pop(0)()
 
-    def _make_plan(self, trainer: pl.Trainer, module: pl.LightningModule) -> Materialization:
-        is_deferred, is_first = is_on_meta_device(module), not self._has_built
-        resumed = hooks.checkpoint_of_run(trainer)
-        make = functools.partial(
-            Materialization,
-            module,
-            dtype=_TRUE_PRECISIONS.get(trainer.precision),
-            init=self.init,
-            on_tensor=self.on_tensor,
-            progress=trainer.progress_bar_callback is not None,
-        )
-        if resumed is not None:
-            plan = _plan_resuming(make, resumed, trainer) if is_deferred and _can_skip_init(module, resumed) else make()
-        else:  # a later stage must keep what training has learned, so there `weights` only fills what is new
-            plan = make(weights=self.weights if is_deferred or is_first else None, strict=self.strict, reload=is_first)
-        # `configure_model` has nothing left to do after `load_from_checkpoint`, or under a second Trainer.
-        is_misused = plan.is_empty and module not in _SEEN and not hooks.overrides(module, "configure_model")
-        _SEEN.add(module)
-        if is_misused and trainer.is_global_zero:
-            warnings.warn(_nothing_to_defer(module), ForgeWarning, stacklevel=1)
-        if is_first or is_deferred:
-            self._plan = plan
-        self._has_built = True
-        return plan
-
     def _collect(self, trainer: pl.Trainer) -> None:
-        """Take the report, once the strategy has finished filling the model."""
-        if self._plan is None or self._plan.report is None:
+        """Take the report, once the strategy has finished materializing the model."""
+        if self._materialization is None or self._materialization.report is None:
             return
-        self._report, self._plan = self._plan.report, None
+        self._report, self._materialization = self._materialization.report, None
         self._print(trainer, self._report)
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if is_on_meta_device(copies := _holder(callback)):
@@ -150,7 +160,7 @@ class MetaInit(ForgeCallback):
 
     def _unhook(self) -> None:
         for hook in self._hooks:
-            hook.remove()
+            hook.uninstall()
         self._hooks, self._postponed = [], []
 
     def _start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -166,26 +176,21 @@ class MetaInit(ForgeCallback):
     @override
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self._unhook()
-        self._plan = None
+        self._materialization = None
 
 
-def _can_skip_init(module: pl.LightningModule, checkpoint: str) -> bool:
-    """Whether reading the weights from a checkpoint first is lean, and changes nothing once Lightning has loaded it."""
-    filesystem, path = resolve(checkpoint)
-    is_read_whole = filesystem.exists(f"{path}/latest")  # DeepSpeed's format
-    may_drop_keys = not module.strict_loading and hooks.overrides(module, "on_load_checkpoint")
-    return not is_read_whole and not may_drop_keys
+def _resume(trainer: pl.Trainer, module: pl.LightningModule) -> Resume | None:
+    """The run's `ckpt_path`. The model is initialized all the same if the weights cannot be taken from it first.
 
-
-def _plan_resuming(make: Callable[..., Materialization], checkpoint: str, trainer: pl.Trainer) -> Materialization:
-    try:
-        return make(weights=checkpoint, reload=False, resuming=True)
-    except MaterializeError as error:
-        if not isinstance(error.__cause__, WeightsError) or not hooks.may_read_more(trainer):
-            raise
-        message = f"MetaInit initializes the model and leaves the checkpoint to Lightning. {error}"
-        warnings.warn(message, ForgeWarning, stacklevel=1)
-        return make()
+    That holds for a DeepSpeed checkpoint, which is loaded whole, and when `on_load_checkpoint` is overridden, since
+    it may drop keys or keep some of the model's initial weights.
+    """
+    if (path := _lightning.checkpoint_of_run(trainer)) is None:
+        return None
+    filesystem, inner = resolve(path)
+    if _lightning.overrides(module, "on_load_checkpoint") or filesystem.exists(f"{inner}/latest"):
+        return Resume(None)
+    return Resume(path, may_be_unreadable=_lightning.may_read_more(trainer))
 
 
 def _holder(callback: object) -> nn.Module:
@@ -194,8 +199,10 @@ def _holder(callback: object) -> nn.Module:
 
 
 def _nothing_to_defer(module: nn.Module) -> str:
+    name = type(module).__name__
     return (
-        f"MetaInit has nothing to defer: `{type(module).__name__}` already has all its weights. Move the code that "
-        "creates its layers from `__init__` into `configure_model(self)`, or build it under "
-        "`with lightning_forge.meta_init():`. Under `ddp_spawn` only the first way defers anything."
+        f"MetaInit has nothing to defer: `{name}` created its layers in `__init__`. Build it like this:\n"
+        f"    with lightning_forge.meta_init(): model = {name}(...)\n"
+        "From YAML, use `lightning_forge.ForgeCLI` in place of `LightningCLI`. Or move the code that creates the "
+        "layers into `configure_model(self)`, which is the only way under `ddp_spawn`."
     )

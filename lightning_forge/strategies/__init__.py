@@ -1,11 +1,11 @@
 """What each Trainer strategy can defer, compile and gather."""
 
+from lightning_forge.strategies.adapter import StrategyAdapter
 from lightning_forge.strategies.deepspeed import ForgeDeepSpeedStrategy
 from lightning_forge.strategies.fsdp import ForgeFSDPStrategy
+from lightning_forge.strategies.fsdp2.strategy import ForgeModelParallelStrategy
 from lightning_forge.strategies.mixin import ForgeStrategyMixin
-from lightning_forge.strategies.model_parallel import ForgeModelParallelStrategy
 from lightning_forge.strategies.registry import check_strategy, register_strategies
-from lightning_forge.strategies.support import StrategySupport, support_for
 
 register_strategies()
 
@@ -14,7 +14,6 @@ __all__ = [
     "ForgeFSDPStrategy",
     "ForgeModelParallelStrategy",
     "ForgeStrategyMixin",
-    "StrategySupport",
+    "StrategyAdapter",
     "check_strategy",
-    "support_for",
 ]

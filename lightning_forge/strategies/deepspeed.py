@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import importlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import lightning.pytorch as pl
 import torch
@@ -15,20 +15,14 @@ from torch import nn
 
 from lightning_forge.compiler import CompileSettings, compile_model, to_uncompiled
 from lightning_forge.errors import StrategyError
-from lightning_forge.strategies import compatibility
-from lightning_forge.strategies.mixin import Fill
-from lightning_forge.strategies.namespaces import ForEitherNamespace
-from lightning_forge.strategies.support import support_for
-
-if TYPE_CHECKING:
-    _Parent = DeepSpeedStrategy
-else:
-    _Parent = object
+from lightning_forge.strategies import _lightning, compatibility
+from lightning_forge.strategies.adapter import StrategyAdapter
+from lightning_forge.strategies.mixin import Fill, NamedStrategyMixin
 
 _COMPILE_KEYS = ("enabled", "backend", "kwargs")
 
 
-class Zero(ForEitherNamespace, _Parent):
+class DeepSpeedMixin(NamedStrategyMixin, _lightning.DeepSpeedInternals):
     """The behaviour of `ForgeDeepSpeedStrategy`, for the parent class of either Lightning namespace."""
 
     strategy_name = "forge_deepspeed"
@@ -39,18 +33,15 @@ class Zero(ForEitherNamespace, _Parent):
     _deferring = False
     _linear: Any = None
 
-    def _load_config(self, config: Any) -> dict[str, Any] | None:
-        loaded = copy.deepcopy(super()._load_config(config))
-        if loaded is not None and "compile" in loaded:
-            section = loaded.pop("compile")
-            if not isinstance(section, dict):
-                raise ValueError(f'The DeepSpeed config\'s "compile" must be a section with keys, not {section!r}.')
-            ours = {key: section.pop(key) for key in _COMPILE_KEYS if key in section}
-            settings = CompileSettings.from_config({"compile": ours})
-            self._configured = settings if settings.enabled else None
-            if section:  # DeepSpeed's own keys
-                loaded["compile"] = section
-        return loaded
+    def _forge_read_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        config = copy.deepcopy(config)
+        section = config.pop("compile", {})
+        if not isinstance(section, dict):
+            raise ValueError(f'The DeepSpeed config\'s "compile" must be a section with keys, not {section!r}.')
+        ours = {key: section.pop(key) for key in _COMPILE_KEYS if key in section}
+        settings = CompileSettings.from_config({"compile": ours})
+        self._configured = settings if settings.enabled else None
+        return config | ({"compile": section} if section else {})  # what is left are DeepSpeed's own keys
 
     def _forge_abilities(self) -> compatibility.Abilities:
         return compatibility.FORGE_ZERO_3 if self.zero_stage_3 else compatibility.FORGE_ZERO
@@ -67,10 +58,9 @@ class Zero(ForEitherNamespace, _Parent):
             return super().forge_fill(module, fill)
         import deepspeed
 
-        self._init_config_if_needed()
-        assert self.config is not None
+        config = self._forge_complete_config()
         halves = {"fp16": torch.float16, "bf16": torch.bfloat16}
-        dtype = next((half for key, half in halves.items() if self.config.get(key, {}).get("enabled")), None)
+        dtype = next((half for key, half in halves.items() if config.get(key, {}).get("enabled")), None)
         for parameter in module.parameters():
             if hasattr(parameter, "ds_id"):
                 continue
@@ -78,7 +68,7 @@ class Zero(ForEitherNamespace, _Parent):
             if dtype is not None and parameter.is_floating_point():
                 parameter.data = parameter.data.to(dtype)
             deepspeed.zero.Init(
-                module=nn.ParameterList([parameter]), remote_device=self.remote_device, config_dict_or_path=self.config
+                module=nn.ParameterList([parameter]), remote_device=self.remote_device, config_dict_or_path=config
             )
 
     @contextlib.contextmanager
@@ -106,12 +96,12 @@ class Zero(ForEitherNamespace, _Parent):
         reset_seed()
         self.set_world_ranks()
         with _without_shared_memory_kernels():
-            self._init_deepspeed_distributed()
+            self._forge_start_process_group()
 
     def setup(self, trainer: pl.Trainer) -> None:
         settings = None
         if self._configured is not None and not self._callback_compiles:
-            settings = support_for(self).compile_settings(self._configured)
+            settings = StrategyAdapter(self).compile_settings(self._configured)
         with self._indexed_devices():
             super().setup(trainer)
         if settings is not None:
@@ -138,7 +128,7 @@ class Zero(ForEitherNamespace, _Parent):
             self.parallel_devices = devices
 
 
-class ForgeDeepSpeedStrategy(Zero, DeepSpeedStrategy):
+class ForgeDeepSpeedStrategy(DeepSpeedMixin, DeepSpeedStrategy):
     """DeepSpeed that works with all three callbacks. Registered as "forge_deepspeed".
 
     Takes `DeepSpeedStrategy`'s arguments. Its `config` may have a section

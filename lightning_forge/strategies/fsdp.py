@@ -1,8 +1,8 @@
-"""FSDP1, filled unit by unit."""
+"""FSDP1, materialized one unit at a time."""
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
@@ -11,21 +11,16 @@ from torch.distributed.fsdp.wrap import CustomPolicy, enable_wrap
 from torch.optim import Optimizer
 
 from lightning_forge.errors import StrategyError
-from lightning_forge.strategies import compatibility, ranks, scalars
-from lightning_forge.strategies.mixin import Fill
-from lightning_forge.strategies.namespaces import ForEitherNamespace
-from lightning_forge.strategies.support import support_for
+from lightning_forge.strategies import _lightning, compatibility
+from lightning_forge.strategies.adapter import StrategyAdapter
+from lightning_forge.strategies.mixin import Fill, NamedStrategyMixin
+from lightning_forge.strategies.ranks import replication
 from lightning_forge.strategies.units import choose_units
-
-if TYPE_CHECKING:
-    _Parent = FSDPStrategy
-else:
-    _Parent = object
 
 _WRAPPER = "_forge_fsdp_wrapper"
 
 
-class UnitByUnit(ForEitherNamespace, _Parent):
+class FSDPMixin(NamedStrategyMixin, _lightning.FSDPInternals):
     """The behaviour of `ForgeFSDPStrategy`, for the parent class of either Lightning namespace."""
 
     strategy_name = "forge_fsdp"
@@ -52,23 +47,23 @@ class UnitByUnit(ForEitherNamespace, _Parent):
             **self.kwargs,
         }
 
-    def _setup_model(self, model: nn.Module) -> nn.Module:
+    def _forge_wrap(self, model: nn.Module) -> nn.Module:
         deferred, self._deferred = self._deferred, None
         # A module stays sharded when a stage ends, also for the next Trainer.
         wrapped = model if isinstance(model, FullyShardedDataParallel) else vars(model).get(_WRAPPER)
-        with support_for(self).together():
+        with StrategyAdapter(self).sync_errors():
             if wrapped is None:
                 wrapped = vars(model)[_WRAPPER] = self._wrap(model, deferred[0] if deferred else None)
             if deferred:
                 fill, finish = deferred
                 fill(device=self.root_device)
                 finish()
-        vars(self.precision_plugin)["clip_grad_by_norm"] = self._clip_by_norm
+        _lightning.clip_by_norm_with(self, self._clip_by_norm)
         return wrapped
 
     def _wrap(self, model: nn.Module, fill: Fill | None) -> nn.Module:
         arguments = self._wrapping_arguments()
-        if "ignored_states" not in arguments and (names := list(scalars.parameters_in(model))):
+        if "ignored_states" not in arguments and (names := list(replication.scalar_parameters(model))):
             raise StrategyError(
                 f"FSDP1 cannot shard a parameter with no axes: {', '.join(names)}. "
                 'Give it the shape (1,), or use `strategy="forge_fsdp2"`.'
@@ -76,24 +71,17 @@ class UnitByUnit(ForEitherNamespace, _Parent):
         policy = arguments.pop("auto_wrap_policy", None)
         if not FullyShardedDataParallel.fsdp_modules(model):  # else `configure_model` has chosen the units
             if self.world_size > 1:
-                ranks.copy_from_rank_zero(model, self.root_device)
+                replication.copy_from_rank_zero(model, self.root_device)
             units = {id(unit) for unit in choose_units(model)}
             arguments["auto_wrap_policy"] = policy or CustomPolicy(lambda part: id(part) in units)
         if fill is not None:
             arguments["param_init_fn"] = lambda part: fill(
                 [*part.parameters(recurse=False), *part.buffers(recurse=False)], device=self.root_device
             )
-        wrapped = FullyShardedDataParallel(model, **arguments)
-        # Given a wrapped model, the parent adds activation checkpointing, and warns of a policy that it cannot use.
-        given = self.kwargs
-        self.kwargs = {name: value for name, value in given.items() if name != "auto_wrap_policy"}
-        try:
-            return super()._setup_model(wrapped)
-        finally:
-            self.kwargs = given
+        return self._forge_add_activation_checkpointing(FullyShardedDataParallel(model, **arguments))
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        if self.root_device.type != "cpu" or self._state_dict_type != "full":
+        if self.root_device.type != "cpu" or not self._forge_saves_one_file():
             return super().lightning_module_state_dict()
         # The parent has FSDP move the full weights to the CPU and free the originals, which here are the same memory.
         assert self.model is not None
@@ -107,8 +95,8 @@ class UnitByUnit(ForEitherNamespace, _Parent):
         self.model.clip_grad_norm_(clip_val)
 
 
-class ForgeFSDPStrategy(UnitByUnit, FSDPStrategy):
-    """FSDP1 whose units are filled one at a time and compiled one by one. Registered as "forge_fsdp".
+class ForgeFSDPStrategy(FSDPMixin, FSDPStrategy):
+    """FSDP1 whose units are materialized one at a time and compiled one by one. Registered as "forge_fsdp".
 
     Takes `FSDPStrategy`'s arguments. Without an `auto_wrap_policy`, the units are the model's repeated blocks.
     """

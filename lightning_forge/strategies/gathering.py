@@ -12,12 +12,12 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from lightning_forge.common.compiled import uncompiled
-from lightning_forge.strategies import head_counts, internals
+from lightning_forge.strategies import _torch, head_counts
 
 _Parameters = defaultdict[int, dict[str, nn.Parameter]]  # by the `id` of their module
 
 # Hooks and instance-level forwards from these packages belong to the sharding, not to the model.
-_ENGINES = ("torch.distributed.", "deepspeed.", f"{__package__}.")
+_ENGINES = ("torch.distributed.", "deepspeed.", "lightning_forge.strategies.")
 
 
 @contextlib.contextmanager
@@ -39,8 +39,10 @@ def gathered(module: nn.Module, *, wrapper: nn.Module, keep: bool, weights: bool
         yield module
         return
     with uncompiled(module), contextlib.ExitStack() as changes:
-        whole = head_counts.before_splitting(module)
-        for part in [part for part in module.modules() if internals.unwrapped(part) is part]:
+        whole: defaultdict[int, dict[str, int]] = defaultdict(dict)
+        for attribute in head_counts.divided_attributes(module):
+            whole[id(attribute.layer)][attribute.name] = attribute.whole
+        for part in [part for part in module.modules() if _torch.unwrapped(part) is part]:
             changes.enter_context(_plain(part, full[id(part)], whole[id(part)]))
         yield module
 
@@ -48,12 +50,12 @@ def gathered(module: nn.Module, *, wrapper: nn.Module, keep: bool, weights: bool
 def _gather_unit(unit: FullyShardedDataParallel, full: _Parameters, *, keep: bool, weights: bool) -> None:
     summon = functools.partial(FullyShardedDataParallel.summon_full_params, recurse=False, writeback=False)
     with summon(unit) if weights else contextlib.nullcontext():
-        for owner, name, shape, primary, primary_name in internals.flattened_parameters(unit):
+        for owner, name, shape, primary, primary_name in _torch.flattened_parameters(unit):
             if primary_name in full[id(primary)]:
                 full[id(owner)][name] = full[id(primary)][primary_name]
                 continue
             value = getattr(owner, name)
-            full[id(owner)][name] = _on_cpu(value) if keep and weights else _without_data(shape, value)
+            full[id(owner)][name] = _on_cpu(value, value) if keep and weights else _without_data(shape, value)
 
 
 def _gather_parameters(module: nn.Module, full: _Parameters, *, keep: bool, weights: bool) -> None:
@@ -69,12 +71,12 @@ def _gather_parameters(module: nn.Module, full: _Parameters, *, keep: bool, weig
                 if weights:
                     with _whole(parameter) as value:
                         if keep:
-                            done[id(parameter)] = _on_cpu(value)
+                            done[id(parameter)] = _on_cpu(value, parameter)
             full[id(owner)][name] = done[id(parameter)]
         for name, buffer in owner.named_buffers(recurse=False):
             if isinstance(buffer, DTensor):  # it stands in as a frozen parameter
                 with _whole(buffer) as value:
-                    full[id(owner)][name] = _on_cpu(value)
+                    full[id(owner)][name] = _on_cpu(value, buffer)
 
 
 @contextlib.contextmanager
@@ -90,8 +92,9 @@ def _whole(parameter: torch.Tensor) -> Iterator[torch.Tensor]:
         yield parameter
 
 
-def _on_cpu(value: torch.Tensor) -> nn.Parameter:
-    return nn.Parameter(value.detach().to("cpu", copy=True), requires_grad=False)
+def _on_cpu(value: torch.Tensor, like: torch.Tensor) -> nn.Parameter:
+    """`requires_grad` is kept, because a module may save only the weights that it trains."""
+    return nn.Parameter(value.detach().to("cpu", copy=True), requires_grad=like.requires_grad)
 
 
 def _without_data(shape: torch.Size, like: torch.Tensor) -> nn.Parameter:
@@ -101,16 +104,17 @@ def _without_data(shape: torch.Size, like: torch.Tensor) -> nn.Parameter:
 @contextlib.contextmanager
 def _plain(module: nn.Module, parameters: dict[str, nn.Parameter], counts: dict[str, int]) -> Iterator[None]:
     cls, attributes = type(module), vars(module)
-    plain = internals.rebuilt_attributes(module, parameters, keep_hook=lambda hook: not _from_engine(hook)) | counts
+    plain = _torch.rebuilt_attributes(module, parameters, keep_hook=lambda hook: not _from_engine(hook)) | counts
     if _from_engine(plain.get("forward")):
-        inner = getattr(plain.pop("forward"), "instance_forward", None)
+        inner = getattr(plain.pop("forward"), "shadowed", None)
         plain.update({} if inner is None else {"forward": inner})
-    object.__setattr__(module, "__class__", internals.class_before_sharding(module))
+    object.__setattr__(module, "__class__", _torch.class_before_sharding(module))
     object.__setattr__(module, "__dict__", plain)
     try:
-        for name, value in (*module.named_buffers(recurse=False, remove_duplicate=False), *plain.items()):
-            if isinstance(value, torch.Tensor) and not value.is_meta:
-                setattr(module, name, value.cpu())
+        # As under `module.cpu()`, other tensors stay where they are. That tells the exporter which belong on the GPU.
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            if not buffer.is_meta:
+                setattr(module, name, buffer.cpu())
         if isinstance(plain.get("_device"), torch.device):  # what `LightningModule.device` returns
             plain["_device"] = torch.device("cpu")
         yield

@@ -5,15 +5,33 @@ divided, attention would run with too few heads, often without an error, and the
 """
 
 import contextlib
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-_AS_BUILT: Any = WeakIdKeyDictionary()  # by identity, because a torchmetrics `Metric` overloads `==`
+from lightning_forge.common.names import child_name
+
+_DATA_PARALLEL = re.compile(r"data|dp|fsdp|ddp|replica|shard")  # how such an axis of a mesh is named
+# For each layer, what `configure_model` changed: `{name: (before, after)}`. A torchmetrics `Metric` overloads `==`.
+_CHANGED: Any = WeakIdKeyDictionary()
+
+
+class DividedAttribute(NamedTuple):
+    """An integer attribute that `configure_model` divided by the number of tensor-parallel ranks."""
+
+    layer: nn.Module
+    path: str
+    name: str
+    whole: int
+    divided: int
+
+    def __str__(self) -> str:
+        return f"`{child_name(self.path, self.name)}` from {self.divided} to {self.whole}"
 
 
 def note_next_build(strategy: Any) -> None:
@@ -30,26 +48,35 @@ def note_next_build(strategy: Any) -> None:
 
 @contextlib.contextmanager
 def noting(module: nn.Module) -> Iterator[None]:
-    """Note the integer attributes of the module's layers, and of each layer as it is attached to a parent."""
+    """Note which integer attributes the block changes after their layer has been attached to a parent."""
+    as_built: dict[int, tuple[nn.Module, dict[str, int]]] = {}
 
-    def note(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
-        for part in () if layer is None else layer.modules():
-            if part not in _AS_BUILT:
-                _AS_BUILT[part] = {key: value for key, value in vars(part).items() if type(value) is int}
+    def note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        for layer in () if child is None else child.modules():
+            if id(layer) not in as_built:
+                as_built[id(layer)] = layer, {key: value for key, value in vars(layer).items() if type(value) is int}
 
     note(module, "", module)
     with register_module_module_registration_hook(note):
         yield
+    for layer, numbers in as_built.values():
+        for name, before in numbers.items():
+            if type(after := vars(layer).get(name)) is int and after != before:
+                _CHANGED.setdefault(layer, {})[name] = before, after
 
 
-def before_splitting(module: nn.Module) -> dict[int, dict[str, int]]:
-    """Return, by each layer's `id`, the noted numbers that have since been divided by the size of a mesh axis."""
-    sizes = {size for p in module.parameters() if isinstance(p, DTensor) for size in p.device_mesh.shape if size > 1}
-    return {
-        id(part): {
-            name: whole
-            for name, whole in _AS_BUILT.get(part, {}).items()
-            if type(now := vars(part).get(name)) is int and now != whole and any(now * size == whole for size in sizes)
-        }
-        for part in module.modules()
+def divided_attributes(module: nn.Module) -> list[DividedAttribute]:
+    """Return the attributes of a sharded model that are still as a tensor-parallel plan left them."""
+    meshes = {parameter.device_mesh for parameter in module.parameters() if isinstance(parameter, DTensor)}
+    sizes = {
+        size
+        for mesh in meshes
+        for size, axis in zip(mesh.shape, mesh.mesh_dim_names or [""] * mesh.ndim, strict=True)
+        if not _DATA_PARALLEL.match(axis)
     }
+    return [
+        DividedAttribute(layer, path, name, before, after)
+        for path, layer in module.named_modules()
+        for name, (before, after) in _CHANGED.get(layer, {}).items()
+        if vars(layer).get(name) == after and any(after * size == before for size in sizes)
+    ]

@@ -1,4 +1,4 @@
-"""The mixin through which a strategy says how its model is filled, compiled and gathered."""
+"""The mixin through which a strategy says how its model is materialized, compiled and gathered."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -12,7 +12,7 @@ from lightning_forge.strategies import compatibility, gathering
 
 
 class Fill(Protocol):
-    """Fills deferred tensors in place: the given ones, or all that are left."""
+    """Materializes deferred tensors in place: the given ones, or all that are left."""
 
     def __call__(self, tensors: Iterable[torch.Tensor] | None = None, *, device: torch.device) -> object: ...
 
@@ -48,7 +48,7 @@ class ForgeStrategyMixin:
     def forge_fill(self, module: nn.Module, fill: Fill) -> None:
         """Give the deferred tensors their values, by calling `fill(tensors, device=...)` once or several times.
 
-        Whatever is left afterwards is filled on the device last named.
+        Whatever is left afterwards is materialized on the device last named.
         """
         strategy: Any = self
         fill(device=strategy.root_device)
@@ -73,10 +73,23 @@ class ForgeStrategyMixin:
         """Act on the recorded model outside `meta_init()`, where deferred tensors can be told from real ones."""
 
     def _forge_materialize(self, module: nn.Module, fill: Fill, finish: Callable[[], object]) -> None:
-        """Fill the model and call `finish`, now or at the latest in `setup`."""
+        """Materialize the model and call `finish`, now or at the latest in `setup`."""
         self.forge_fill(module, fill)
         finish()
 
     def _forge_compile_settings(self, settings: CompileSettings) -> CompileSettings:
         """Add the strategy's own settings to the user's."""
         return settings
+
+
+class NamedStrategyMixin(ForgeStrategyMixin):
+    """A strategy of ours, which is built on the parent class of each Lightning namespace and registered in both."""
+
+    strategy_name: str
+
+    def __repr__(self) -> str:
+        # A Trainer of the other namespace shows nothing but this when it refuses the strategy.
+        return (
+            f"<{type(self).__name__}: an instance works with one of `lightning.pytorch` and `pytorch_lightning`, "
+            f"and strategy={self.strategy_name!r} with both>"
+        )

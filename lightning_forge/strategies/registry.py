@@ -1,42 +1,43 @@
 """Strategies by name: registering ours in both Lightning namespaces, and checking any without a Trainer."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import pytorch_lightning.strategies as standalone
 from lightning.pytorch.strategies import StrategyRegistry
 
 from lightning_forge.common.arguments import suggest
-from lightning_forge.compiler import CompileSettings
+from lightning_forge.compiler import CompileArguments, CompileSettings
 from lightning_forge.errors import StrategyError
-from lightning_forge.strategies import deepspeed, fsdp, model_parallel
-from lightning_forge.strategies.support import support_for
+from lightning_forge.strategies import deepspeed, fsdp
+from lightning_forge.strategies.adapter import StrategyAdapter
+from lightning_forge.strategies.fsdp2.strategy import ForgeModelParallelStrategy, FSDP2Mixin
 
 
-class _StandaloneModelParallel(model_parallel.FullyShard, standalone.ModelParallelStrategy):  # type: ignore[misc]
+class _StandaloneModelParallel(FSDP2Mixin, standalone.ModelParallelStrategy):  # type: ignore[misc]
     pass
 
 
-class _StandaloneFSDP(fsdp.UnitByUnit, standalone.FSDPStrategy):  # type: ignore[misc]
+class _StandaloneFSDP(fsdp.FSDPMixin, standalone.FSDPStrategy):  # type: ignore[misc]
     pass
 
 
-class _StandaloneDeepSpeed(deepspeed.Zero, standalone.DeepSpeedStrategy):  # type: ignore[misc]
+class _StandaloneDeepSpeed(deepspeed.DeepSpeedMixin, standalone.DeepSpeedStrategy):  # type: ignore[misc]
     pass
 
 
 def register_strategies() -> None:
     """Make "forge_fsdp2", "forge_fsdp" and "forge_deepspeed" valid values of `Trainer(strategy=...)`."""
-    for unified, twin in (
-        (model_parallel.ForgeModelParallelStrategy, _StandaloneModelParallel),
+    for unified, other in (
+        (ForgeModelParallelStrategy, _StandaloneModelParallel),
         (fsdp.ForgeFSDPStrategy, _StandaloneFSDP),
         (deepspeed.ForgeDeepSpeedStrategy, _StandaloneDeepSpeed),
     ):
         description = str(unified.__doc__).partition(".")[0]
         StrategyRegistry.register(unified.strategy_name, unified, description=description, override=True)
-        standalone.StrategyRegistry.register(unified.strategy_name, twin, description=description, override=True)
+        standalone.StrategyRegistry.register(unified.strategy_name, other, description=description, override=True)
 
 
-def check_strategy(strategy: Any, **settings: Any) -> None:
+def check_strategy(strategy: Any, **settings: Unpack[CompileArguments]) -> None:
     """Raise `StrategyError` if compiling with these settings cannot work under a strategy.
 
     Args:
@@ -51,7 +52,7 @@ def check_strategy(strategy: Any, **settings: Any) -> None:
     if not hasattr(type(strategy), "root_device"):
         raise TypeError(f"`strategy` must be a Lightning strategy or the name of one, not {strategy!r}.")
     if wanted.enabled:
-        support_for(strategy).compile_settings(wanted)
+        StrategyAdapter(strategy).compile_settings(wanted)
 
 
 def _by_name(name: str) -> Any:

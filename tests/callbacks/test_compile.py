@@ -1,21 +1,26 @@
 """The `Compile` callback around a run: its stages, settings, report and faults."""
 
+import contextlib
 import copy
 import csv
+import math
 import os
 import pickle
 import signal
+import types
 from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
 import torch
+from functorch.compile import make_boxed_func, nop
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 
 from lightning_forge import Compile, CompileError, CompileReport, ForgeWarning, compile_model, is_compiled
-from lightning_forge.compiler.report import CompileEvent
+from lightning_forge.compiler import CompileEvent, CompileSettings, _torch, check_toolchain, timing
 from tests.callbacks.test_compile_idioms import Metrics, Outputs
 from tests.compiler.models import Block, Classifier, Counting, attributes, data, fit, fit_like_eager, miscompiling
 from tests.helpers import make_trainer
@@ -53,6 +58,7 @@ def test_checkpoints_have_eagers_keys():
     assert list(torch.load("last.ckpt", weights_only=True)["state_dict"]) == list(Classifier().state_dict())
 
 
+@pytest.mark.heavy
 def test_a_module_wrapped_by_torch_compile_is_adopted_for_later_stages_too():
     model, backend = Classifier(), Counting()
     expected = fit(eager := copy.deepcopy(model))
@@ -69,6 +75,22 @@ def test_a_module_from_compile_model_gets_its_own_compilation_back():
     assert (callback.report.compiled, backend.runs) == (("head",), 6)
     assert model.blocks[0].forward is forward
     assert not is_compiled(model.head)
+
+
+@pytest.mark.heavy
+def test_an_argument_that_equals_its_default_overrides_an_earlier_compilation():
+    model = compile_model(Classifier(), backend=(backend := Counting()), regions="blocks")
+    fit(model, callback := Compile(regions="auto"))
+    assert (callback.report.compiled, backend.runs) == (("training_step",), 6)
+
+
+@pytest.mark.usefixtures("accelerator")
+@pytest.mark.parametrize("regions", ["auto", "blocks"])
+@pytest.mark.heavy
+def test_a_checked_run_in_mixed_precision(regions):
+    settings = {"backend": "aot_eager", "regions": regions, "check": True}
+    report, _ = fit_like_eager(Classifier(), settings, train=data(8), tolerance=1e-2, precision="bf16-mixed")
+    assert (report.checked, report.fallbacks) == (report.compiled, ())
 
 
 def test_the_other_lightning_namespace():
@@ -99,6 +121,7 @@ def test_two_callbacks_are_refused():
         fit(Classifier(), Compile(backend="eager"), Compile(backend="eager"))
 
 
+@pytest.mark.heavy
 def test_a_used_callback_pickles():
     fit(Classifier(), callback := Compile(backend="eager"))
     other = pickle.loads(pickle.dumps(callback))
@@ -107,6 +130,7 @@ def test_a_used_callback_pickles():
     assert other.report.graphs == 1
 
 
+@pytest.mark.heavy
 def test_scalars_reach_the_logger_as_they_change():
     logger = CSVLogger(".")
     with pytest.raises(LookupError):
@@ -118,6 +142,7 @@ def test_scalars_reach_the_logger_as_they_change():
     assert float(rows[2]["compile/seconds"]) > float(rows[1]["compile/seconds"]) > 0
 
 
+@pytest.mark.heavy
 def test_other_compilations_stay_out_of_the_report():
     class Other(pl.Callback):
         def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
@@ -137,6 +162,47 @@ def test_the_report_is_a_few_lines():
         *(f"  graph break at model.py:{line} in forward: print" for line in range(3)),
         "  and 2 more in `report.graph_breaks`",
     ]
+
+
+def test_the_report_groups_repeats_and_leads_with_the_users_files():
+    files = ["/site-packages/library.py", "model.py", "model.py"]
+    recompiles = tuple(CompileEvent("forward", file, 1, "size mismatch") for file in files)
+    assert str(CompileReport("eager", recompiles=recompiles)).splitlines()[2:] == [
+        "  recompile at model.py:1 in forward: size mismatch (2 times)",
+        "  recompile at /site-packages/library.py:1 in forward: size mismatch",
+        "  Sizes change from batch to batch: `dynamic=True` would spare these recompiles.",
+    ]
+
+
+@pytest.mark.parametrize("compiled_step", [1, 7])
+def test_measure_times_eager_and_then_compiled_steps(monkeypatch, compiled_step):
+    class Clock(pl.Callback):
+        """A step takes 3 seconds eagerly, and its optimizer one more."""
+
+        now = runs = 0
+
+        def on_before_backward(self, *args):
+            self.now, self.runs = self.now + (compiled_step if backend.runs > self.runs else 3), backend.runs
+
+        def on_train_batch_end(self, *args):
+            self.now += 1
+
+    clock, backend, printed = Clock(), Counting(), []
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(Compile, "_print", staticmethod(lambda trainer, text: printed.append(str(text))))
+    callback, is_slower = Compile(backend=backend, measure=2), compiled_step > 3
+    eager = copy.deepcopy(model := Classifier())
+    with pytest.warns(ForgeWarning, match="0.50x eager's speed") if is_slower else contextlib.nullcontext():
+        torch.testing.assert_close(fit(model, clock, callback), fit(eager))
+    report = callback.report
+    assert (backend.runs, report.speedup, report.optimizer_share) == (
+        4,
+        4 / (compiled_step + 1),
+        1 / (compiled_step + 1),
+    )
+    assert report.break_even_step == (None if is_slower else 2 + math.ceil(report.compile_seconds / 2))
+    began, advice, summary = printed
+    assert ("first train batch" in began, "fused=True" in advice, "eager's speed" in summary) == (True, True, True)
 
 
 @pytest.mark.parametrize("steps", [1, 6])
@@ -169,14 +235,25 @@ def test_or_the_model_trains_eagerly():
     assert report is None
 
 
-def test_a_backends_failure_names_the_method_and_the_cause():
+@pytest.mark.parametrize("variable", ["CC", "PATH"])
+def test_triton_without_a_c_compiler_is_refused(monkeypatch, variable):
+    monkeypatch.setattr(_torch, "has_triton", lambda: True)
+    monkeypatch.delenv("CC", raising=False)
+    check_toolchain(CompileSettings(), torch.device("cuda"))
+    monkeypatch.setenv(variable, "missing")
+    with pytest.raises(CompileError, match=r"C compiler.*apt install gcc.*on_unsupported"):
+        check_toolchain(CompileSettings(), torch.device("cuda"))
+
+
+def test_with_fullgraph_a_backends_failure_names_the_method_and_the_cause():
     def backend(graph, inputs):
         raise NotImplementedError("no lowering")
 
     with pytest.raises(CompileError, match=r"(?s)Compiling `training_step` failed.*no lowering.*exclude"):
-        fit(Classifier(), Compile(backend=backend))
+        fit(Classifier(), Compile(backend=backend, fullgraph=True))
 
 
+@pytest.mark.heavy
 def test_the_users_own_error_arrives_as_itself():
     class Raising(Metrics):
         def training_step(self, batch, batch_idx):
@@ -188,6 +265,7 @@ def test_the_users_own_error_arrives_as_itself():
     assert model.mean.update_count == 1
 
 
+@pytest.mark.heavy
 def test_ctrl_c_while_compiling_leaves_a_module_that_trains_again():
     def backend(graph, inputs):
         if not interrupted:
@@ -211,9 +289,10 @@ def test_ctrl_c_while_compiling_leaves_a_module_that_trains_again():
 
 class Keeping(Outputs):
     def on_train_epoch_end(self):
-        self.log("total", sum(each["loss"] for each in self.outputs))
+        self.log("total", sum(found["loss"] for found in self.outputs))
 
 
+@pytest.mark.heavy
 def test_tensors_outlive_a_backend_that_reuses_its_memory():
     def backend(graph, inputs, options):
         previous = []
@@ -221,7 +300,7 @@ def test_tensors_outlive_a_backend_that_reuses_its_memory():
         def run(*args):
             for tensor in previous:
                 tensor.data.fill_(-1)
-            previous[:] = outputs = [each.clone() for each in graph(*args)]
+            previous[:] = outputs = [tensor.clone() for tensor in graph(*args)]
             return outputs
 
         return run
@@ -232,7 +311,50 @@ def test_tensors_outlive_a_backend_that_reuses_its_memory():
     torch.testing.assert_close(make_trainer(Compile(**settings)).predict(model, data()), expected)
 
 
-@pytest.mark.gpu
+class AccumulatesByHand(Classifier):
+    def __init__(self, blocks):
+        super().__init__(blocks)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        if batch_idx % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+class KeepsGradients(Classifier):
+    def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+        optimizer.zero_grad(set_to_none=False)
+
+
+@pytest.mark.parametrize(("model", "accumulate"), [(Classifier, 2), (AccumulatesByHand, 1), (KeepsGradients, 1)])
+def test_gradients_outlive_a_backend_that_reuses_its_memory(model, accumulate):
+    storages = []
+
+    def backward_compiler(graph, inputs):
+        def run(*args):
+            gradients = [None if value is None else value.clone() for value in graph(*args)]
+            storages.extend(value.untyped_storage() for value in gradients if value is not None)
+            return gradients
+
+        return make_boxed_func(run)
+
+    def backend(graph, inputs, options):
+        compiled = aot_autograd(fw_compiler=nop, bw_compiler=backward_compiler)(graph, inputs)
+
+        def replay(*args):
+            while storages:
+                storages.pop().fill_(255)
+            return compiled(*args)
+
+        return replay
+
+    settings = {"backend": backend, "options": {"triton.cudagraphs": True}}
+    fit_like_eager(model(0), settings, tolerance=1e-6, accumulate_grad_batches=accumulate)
+
+
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("regions", ["auto", "blocks"])
 def test_tensors_outlive_cuda_graph_replays(regions, accumulate):

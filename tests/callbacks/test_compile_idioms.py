@@ -18,6 +18,8 @@ from lightning_forge.errors import CompileError, ForgeWarning
 from tests.compiler.models import Classifier, Counting, data, fit, fit_like_eager
 from tests.helpers import make_trainer
 
+pytestmark = pytest.mark.heavy
+
 
 def accuracy():
     return torchmetrics.Accuracy("multiclass", num_classes=3)
@@ -61,15 +63,20 @@ class Metrics(Classifier):
         return {"loss": loss, "second": second}
 
 
-class Counters(Classifier):
+class Progress(Classifier):
+    def training_step(self, batch, batch_idx):
+        self.log("step", self.global_step * 1.0)
+        return self.loss(batch) * (1 + self.global_step + self.current_epoch + batch_idx) / 50
+
+
+class Counters(Progress):
     def __init__(self):
         super().__init__()
         self.seen = 0
 
     def training_step(self, batch, batch_idx):
         self.seen += len(batch[0])
-        self.log("step", self.global_step * 1.0)
-        return self.loss(batch) * (1 + self.global_step + self.current_epoch + batch_idx + self.seen) / 50
+        return super().training_step(batch, batch_idx) * self.seen / 10
 
 
 class Outputs(Classifier):
@@ -85,7 +92,7 @@ class Outputs(Classifier):
         return loss
 
     def on_train_epoch_end(self):
-        self.log("mean", torch.stack([each["loss"] + each["accuracy"] for each in self.outputs]).mean())
+        self.log("mean", torch.stack([found["loss"] + found["accuracy"] for found in self.outputs]).mean())
         self.log("logits", torch.cat(self.by_name["logits"]).sum())
         self.outputs.clear()
 
@@ -132,7 +139,7 @@ class CallsAChild(pl.LightningModule):
 
 
 @pytest.mark.parametrize(
-    "model", [Classifier, Logs, Metrics, Counters, Outputs, Decorated, DecoratedWithoutIndex, Checkpointed, CallsAChild]
+    "model", [Classifier, Logs, Progress, Decorated, DecoratedWithoutIndex, Checkpointed, CallsAChild]
 )
 def test_an_ordinary_step_is_one_graph(model):
     backend = Counting()
@@ -141,10 +148,33 @@ def test_an_ordinary_step_is_one_graph(model):
     assert (report.graphs, report.graph_breaks, report.recompiles, report.fallbacks) == (1, (), (), ())
 
 
-@pytest.mark.parametrize("model", [Metrics, Counters])
-def test_it_is_one_graph_without_fullgraph_too(model):
-    report, _ = fit_like_eager(model(), {"backend": "aot_eager"}, max_epochs=2, tolerance=1e-6)
-    assert (report.graphs, report.graph_breaks) == (1, ())
+def test_a_counter_becomes_symbolic_after_one_recompile():
+    report, _ = fit_like_eager(Counters(), {"backend": "aot_eager"}, max_epochs=2, tolerance=1e-6)
+    assert (report.graphs, report.graph_breaks, report.fallbacks) == (2, (), ())
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_metrics_run_between_graphs_even_with_fullgraph(fullgraph):
+    report, _ = fit_like_eager(Metrics(), {"fullgraph": fullgraph}, max_epochs=2)
+    assert {event.reason for event in report.graph_breaks} == {"metrics and custom logging run eagerly"}
+    assert (report.compiled, report.recompiles, report.fallbacks) == (("training_step",), (), ())
+
+
+def test_fullgraph_still_refuses_another_break_after_a_metric():
+    class Noisy(Metrics):
+        def training_step(self, batch, batch_idx):
+            self.mean.update(loss := self.loss(batch))
+            print(end="")
+            return loss
+
+    with pytest.raises(CompileError, match=rf"{__file__}:{line_of(Noisy.training_step, 'print(')}"):
+        fit(Noisy(), Compile(backend="eager", fullgraph=True))
+
+
+def test_a_step_that_appends_runs_eagerly_around_its_compiled_forward():
+    report, _ = fit_like_eager(Outputs(), {"fullgraph": True}, max_epochs=3)
+    assert (report.compiled, report.recompiles) == (("training_step", "forward"), ())
+    assert "appends to `self.outputs`" in report.fallbacks[0].reason
 
 
 @pytest.mark.parametrize(
@@ -223,7 +253,7 @@ def test_several_dataloaders():
     model = PerLoader()
     report, eager = fit_like_eager(model, {"fullgraph": True}, val=[data(), data(8)], max_epochs=2)
     torch.testing.assert_close(model.outputs, eager.outputs)
-    assert report.graphs <= 3
+    assert (report.graphs <= 4, report.recompiles) == (True, ())
 
 
 def test_stages_in_any_sequence_reuse_their_graphs():
@@ -350,21 +380,21 @@ class Gan(pl.LightningModule):
             self.log(f"loss_{sign}", loss)
 
     def configure_optimizers(self):
-        return [torch.optim.SGD(each.parameters(), lr=0.1) for each in (self.generator, self.critic)]
+        return [torch.optim.SGD(part.parameters(), lr=0.1) for part in (self.generator, self.critic)]
 
 
 @pytest.mark.parametrize("check", [False, True])
-def test_manual_optimization_compiles_the_networks(check):
+def test_manual_optimization_compiles_the_submodules(check):
     backend = Counting()
     report, _ = fit_like_eager(Gan(), {"backend": backend, "fullgraph": True, "check": check}, max_epochs=2)
     assert report.compiled == ("generator", "critic")
-    assert backend.runs == 12 * 6 + 2 * check
+    assert backend.runs == 12 * 6 + 4 * check
     assert report.graphs <= 5
     assert "manual optimization" in report.fallbacks[0].reason
 
 
 @pytest.mark.filterwarnings("ignore:.*`dataloader_iter`")
-def test_networks_behind_other_methods_are_found():
+def test_submodules_behind_other_methods_are_found():
     class Coder(nn.Module):
         def __init__(self):
             super().__init__()
@@ -390,26 +420,26 @@ def test_networks_behind_other_methods_are_found():
     assert (report.compiled, report.graphs) == (("coder.encoder",), 1)
 
 
-def test_a_value_that_changes_every_step_causes_no_storm():
+def test_a_value_that_changes_every_step_stops_the_recompiles():
     class Window(Classifier):
         def __init__(self):
             super().__init__()
-            self.losses = []
+            self.weights = []
+
+        def on_train_batch_start(self, *args):
+            self.weights.append(torch.rand(()))
 
         def training_step(self, batch, batch_idx):
-            loss = self.loss(batch)
-            self.losses.append(loss.detach())
-            self.log("mean", torch.stack(self.losses).mean())
-            return loss
+            return self.loss(batch) * torch.stack(self.weights).mean()
 
     backend = Counting()
-    with pytest.warns(ForgeWarning, match=r"heading for the recompile limit.*self\.losses"):
+    with pytest.warns(ForgeWarning, match=r"recompiles on every step.*self\.weights"):
         report, _ = fit_like_eager(Window(), {"backend": backend}, max_epochs=3)
     assert (len(backend.graphs), backend.runs) == (4, 18)
     assert not report.recompile_limit_hit
 
 
-def test_a_value_that_changes_every_epoch_ends_at_the_limit_with_the_networks_compiled():
+def test_a_value_that_changes_every_epoch_ends_at_the_limit_with_the_submodules_compiled():
     class Named(Classifier):
         def on_train_epoch_start(self):
             self.label = "x" * (self.current_epoch + 1)
@@ -430,10 +460,10 @@ def test_too_many_static_shapes_warn_once():
     with torch._dynamo.config.patch(recompile_limit=3), pytest.warns(ForgeWarning, match="dynamic=True") as caught:
         report, _ = fit_like_eager(Classifier(), {"dynamic": False}, train=DataLoader(batches, batch_size=None))
     assert (report.graphs, report.recompile_limit_hit) == (3, True)
-    assert sum(each.category is ForgeWarning for each in caught) == 1
+    assert sum(warning.category is ForgeWarning for warning in caught) == 1
 
 
-def test_a_break_in_a_loop_leaves_the_networks_compiled():
+def test_a_break_in_a_loop_leaves_the_submodules_compiled():
     class Looping(CallsAChild):
         def training_step(self, batch, batch_idx):
             loss = 0

@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_forge import ForgeWarning, MaterializeError, MetaInit, is_meta_init, is_on_meta_device, meta_init
+from lightning_forge.callbacks import _lightning
 from tests.helpers import make_trainer
 from tests.meta.oracle import draws_made
 
@@ -117,6 +118,7 @@ def saved(path):
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true", "16-true", "bf16-mixed", "64-true"])
 @pytest.mark.parametrize("cls", [Configured, Deferred])
+@pytest.mark.usefixtures("accelerator")
 def test_training_equals_eager(cls, precision):
     ours, theirs = both(cls, precision=precision)
     assert_equal(ours[:2], theirs[:2])
@@ -136,6 +138,7 @@ def test_training_on_a_gpu_equals_eager(precision):
     torch.testing.assert_close(ours[0].state_dict(), theirs[0].state_dict())
 
 
+@pytest.mark.usefixtures("accelerator")
 def test_configure_model_is_recorded_once_and_reported():
     callback = MetaInit(init="fast")
     assert callback.report is None
@@ -146,6 +149,7 @@ def test_configure_model_is_recorded_once_and_reported():
 
 
 @pytest.mark.parametrize("cls", [Configured, Deferred])
+@pytest.mark.usefixtures("accelerator")
 def test_repeated_stages_and_a_second_fit(cls):
     def stages(cls, *callbacks):
         torch.manual_seed(0)
@@ -168,6 +172,56 @@ def test_ckpt_path_skips_initialization(cls, stage, checkpoint, monkeypatch):
     assert sizes == []
 
 
+@pytest.mark.gpu
+def test_resuming_on_a_gpu_equals_eager(checkpoint):
+    assert_equal(*both(Configured, ckpt_path=checkpoint, max_epochs=2, accelerator="cuda", devices=1))
+
+
+class SavesTrainable(Configured):
+    strict_loading = False
+
+    def configure_model(self):
+        super().configure_model()
+        self.net.embed.requires_grad_(False)
+
+    def state_dict(self):
+        return {name: value.detach() for name, value in self.named_parameters() if value.requires_grad}
+
+
+class RestoresFrozen(SavesTrainable):
+    strict_loading = True
+
+    def on_load_checkpoint(self, contents):
+        contents["state_dict"] = nn.Module.state_dict(self) | contents["state_dict"]
+
+
+@pytest.mark.usefixtures("accelerator")
+@pytest.mark.parametrize("pretrained", [False, True])
+@pytest.mark.parametrize("cls", [SavesTrainable, RestoresFrozen])
+def test_a_checkpoint_of_the_trainable_weights_resumes_with_the_same_frozen_ones(cls, pretrained, checkpoint):
+    weights = checkpoint if pretrained else None
+    first, *_ = run(cls, MetaInit(weights=weights))
+    first.trainer.save_checkpoint("last.ckpt")
+    assert list(saved("last.ckpt")) == ["net.head.bias"]
+    resumed, *_ = run(cls, MetaInit(weights=weights), stage="test", ckpt_path="last.ckpt")
+    assert_equal([resumed.net], [first.net])
+    assert torch.equal(resumed.net.embed.weight, saved(checkpoint)["net.embed.weight"].cpu()) == pretrained
+
+
+def test_a_resume_that_needs_weights_which_are_gone_says_so():
+    run(SavesTrainable)[0].trainer.save_checkpoint("last.ckpt")
+    with pytest.warns(ForgeWarning, match=r"resumes without `weights`.*gone\.pt"):
+        run(SavesTrainable, MetaInit(weights="gone.pt"), stage="test", ckpt_path="last.ckpt")
+
+
+def test_a_module_that_keeps_some_initial_weights_on_resuming_has_them(checkpoint):
+    class NewHead(Configured):
+        def on_load_checkpoint(self, contents):
+            contents["state_dict"]["net.head.bias"] = self.net.head.bias.detach().clone()
+
+    assert_equal(*both(NewHead, "test", ckpt_path=checkpoint))
+
+
 def test_the_best_checkpoint_is_loaded_into_a_new_module():
     trainer = make_trainer(MetaInit(), ModelCheckpoint("out", monitor="loss"), enable_checkpointing=True)
     trainer.fit(Configured())
@@ -188,6 +242,7 @@ def test_a_module_can_still_adapt_the_checkpoint_that_it_resumes_from(checkpoint
 
 
 @pytest.mark.parametrize("cls", [Configured, Deferred])
+@pytest.mark.usefixtures("accelerator")
 def test_weights_start_the_run_and_are_not_loaded_again(cls, checkpoint):
     model, trainer = cls(), make_trainer(MetaInit(weights=checkpoint))
     trainer.test(model, verbose=False)
@@ -250,6 +305,7 @@ def test_load_from_checkpoint(cls, recorded, checkpoint):
     assert_equal(ours, make_trainer().predict(Plain.load_from_checkpoint(checkpoint), DataLoader(torch.arange(4))))
 
 
+@pytest.mark.heavy
 def test_the_tuner():
     def tuned(*callbacks):
         torch.manual_seed(0)
@@ -266,12 +322,19 @@ def test_the_tuner():
 @pytest.mark.filterwarnings("ignore:You're using the WeightAveraging callback with a model that overrides")
 @pytest.mark.parametrize("first", [True, False])
 @pytest.mark.parametrize("cls", [Configured, Deferred])
+@pytest.mark.usefixtures("accelerator")
 def test_weight_averaging_in_either_order(cls, first):
     """This fails if Lightning stops letting `MetaInit` move to the front of the callbacks."""
     callbacks = [MetaInit(), EMAWeightAveraging(decay=0.5)]
     model, *_ = run(cls, *(callbacks if first else callbacks[::-1]))
     assert callbacks[0].report.tensors == 3
     assert_equal([model], run(Plain if cls is Deferred else cls, EMAWeightAveraging(decay=0.5))[:1])
+
+
+def test_weight_averaging_is_not_left_to_build_the_model(monkeypatch):
+    monkeypatch.setattr(_lightning, "move_to_front", lambda callback, log: None)
+    with pytest.raises(MaterializeError, match="Put `MetaInit` before `WeightAveraging`"):
+        run(Plain, EMAWeightAveraging(), MetaInit())
 
 
 class WithSetup(Deferred):
@@ -338,6 +401,7 @@ def test_nothing_to_defer_warns_once_and_trains_as_eager():
         trainer.fit(model)
         trainer.test(model, verbose=False)
     assert ["into `configure_model(self)`" in str(warning.message) for warning in caught] == [True]
+    assert "    with lightning_forge.meta_init(): model = Plain(...)" in str(caught[0].message).splitlines()
     assert_equal([model], run(Plain)[:1])
 
 
@@ -379,6 +443,7 @@ def zeroed(name, tensor):
     return torch.zeros_like(tensor) if name.endswith("bias") else None
 
 
+@pytest.mark.heavy
 def test_every_argument_works_from_the_command_line_and_survives_print_config(checkpoint, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py"])
     values = {"init": "fast", "weights": checkpoint, "strict": "false", "on_tensor": f"{__name__}.zeroed"}

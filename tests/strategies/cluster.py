@@ -64,7 +64,7 @@ class Cluster:
         return [result for _, result in outcomes]
 
     def _collect(self, answers):
-        outcomes, failure, deadline = {}, None, time.monotonic() + 400
+        outcomes, failure, deadline = {}, None, time.monotonic() + int(os.environ.get("PATIENCE", 400))
         while len(outcomes) < self.size:
             for rank, answer in enumerate(answers):
                 if rank not in outcomes and answer.exists():

@@ -15,10 +15,15 @@ def running(size, accelerator, tmp_path_factory):
 
 
 @pytest.fixture(scope="session", params=ACCELERATORS)
-def two_ranks(request, tmp_path_factory):
-    yield from running(2, request.param, tmp_path_factory)
+def ranks_accelerator(request):
+    return request.param
 
 
-@pytest.fixture(scope="session", params=ACCELERATORS)
-def four_ranks(request, tmp_path_factory):
-    yield from running(4, request.param, tmp_path_factory)
+@pytest.fixture(scope="session")
+def two_ranks(ranks_accelerator, tmp_path_factory):
+    yield from running(2, ranks_accelerator, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def four_ranks(ranks_accelerator, tmp_path_factory):
+    yield from running(4, ranks_accelerator, tmp_path_factory)

@@ -6,6 +6,7 @@ import os
 import lightning.pytorch as pl
 import onnxruntime
 import torch
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lightning_forge import Compile, Export, MetaInit
 from tests.helpers import make_trainer
@@ -19,6 +20,7 @@ class Run:
     held: int
     graphs: int | None
     exports: list
+    built_on: str
 
 
 def all_three(path="model.onnx", preflight=False, **compile_settings):
@@ -54,7 +56,14 @@ def summary(trainer, module):
         held=sum(tensor.numel() for tensor in local),
         graphs=next((c.report.graphs for c in trainer.callbacks if isinstance(c, Compile) and c.report), None),
         exports=[report for c in trainer.callbacks if isinstance(c, Export) for report in c.reports],
+        built_on=built_on(trainer.strategy),
     )
+
+
+def built_on(strategy):
+    """The default device during `configure_model`. Its generator gives the weights, so the oracle must use it too."""
+    is_replicated = isinstance(strategy, DDPStrategy | SingleDeviceStrategy)
+    return strategy.root_device.type if is_replicated and not getattr(strategy, "zero_stage_3", False) else "cpu"
 
 
 def eager(model=CallsChild, *callbacks, **arguments):
@@ -82,7 +91,7 @@ def assert_file_is(module, path="model.onnx", tolerance=2e-4):
 
 def assert_all_three_work(runs, oracle=CallsChild, *, shards=1, **arguments):
     """The losses, the share that a rank holds and the exported file, against a run in one process."""
-    expected, module = eager(oracle, **arguments)
+    expected, module = eager(oracle, accelerator=runs[0].built_on, **arguments)
     assert_same_training(runs, expected)
     assert_file_is(module)
     for run in runs:

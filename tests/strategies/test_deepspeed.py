@@ -59,9 +59,9 @@ def test_stage_3_leaves_torch_as_it_was(two_ranks):
 def test_checkpoints_resume_and_load_into_one_process(two_ranks, stage):
     callbacks = [MetaInit(), Export("model.onnx", weights="best"), checkpoints(monitor="val_loss", mode="max")]
     two_ranks.run(fit, zero(stage), callbacks, enable_checkpointing=True, max_epochs=2)
-    assert_file_is(eager()[1])
+    assert_file_is(eager(accelerator=two_ranks.accelerator if stage < 3 else "cpu")[1])
     runs = two_ranks.run(fit, zero(stage), [MetaInit()], ckpt_path="checkpoints/epoch=0.ckpt", max_epochs=2)
-    assert_same_training(runs, eager(max_epochs=2)[0], skip=models.STEPS)
+    assert_same_training(runs, eager(max_epochs=2, accelerator=runs[0].built_on)[0], skip=models.STEPS)
 
 
 def fit_with_section(section, callbacks):
@@ -82,7 +82,7 @@ def fit_with_section(section, callbacks):
 def test_the_compile_section(two_ranks, enabled, callbacks):
     section = {"enabled": enabled, "backend": f"{__name__}.counting_backend", "kwargs": {"fullgraph": True}}
     results = two_ranks.run(fit_with_section, section, callbacks)
-    assert_same_training([run for run, _ in results], eager()[0])
+    assert_same_training([run for run, _ in results], eager(accelerator=two_ranks.accelerator)[0])
     assert [bool(graphs) for _, graphs in results] == [enabled] * 2
 
 

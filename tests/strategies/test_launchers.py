@@ -28,14 +28,15 @@ def test_ddp_with_different_seeds(two_ranks):
     assert_all_three_work(two_ranks.run(fit, "ddp", all_three(preflight=True), class_, seed_by_rank=True), class_)
 
 
+@pytest.mark.distributed
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
-@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
+@pytest.mark.parametrize("strategy", ["ddp_spawn", pytest.param("ddp_fork", marks=pytest.mark.slow)])
 def test_reports_reach_the_parent_process(strategy, accelerator):
     if accelerator == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs 2 CUDA devices")
     run_python(*SCRIPT, strategy, 2, 1, TEST_ACCELERATOR=accelerator)
     run, (built, compiled, exported) = stored(0)
-    expected, module = eager()
+    expected, module = eager(accelerator=accelerator)
     assert built is not None
     assert compiled.graphs
     assert exported.passed
@@ -43,6 +44,7 @@ def test_reports_reach_the_parent_process(strategy, accelerator):
     assert_file_is(module)
 
 
+@pytest.mark.distributed
 def test_two_torchrun_nodes():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     torchrun.append(f"--master-port={free_port()}")
@@ -58,6 +60,7 @@ def test_two_torchrun_nodes():
     assert_all_three_work([stored(rank)[0] for rank in range(2)], shards=2)
 
 
+@pytest.mark.distributed
 def test_a_failure_on_one_rank_ends_the_script_with_its_cause():
     done = run_python(*SCRIPT, "forge_fsdp2", 2, 1, "fault", check=False, timeout=200)
     assert done.returncode
@@ -88,7 +91,7 @@ def test_a_failure_while_building_reaches_every_rank(two_ranks, strategy):
 class Unexportable(models.CallsChild):
     def forward(self, tokens):
         logits = self.net(tokens)
-        return logits + float(logits.detach().cpu().numpy().sum())
+        return logits + logits.median()  # ONNX has no such operator
 
     def logits(self, tokens):
         return self(tokens)

@@ -2,13 +2,14 @@ import warnings
 from functools import partial
 from unittest import mock
 
+import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lightning_forge import Compile, Export, ForgeModelParallelStrategy, MetaInit
-from lightning_forge.strategies import support
+from lightning_forge.strategies import adapter
 from tests.strategies import models
 from tests.strategies.runs import (
     all_three,
@@ -29,6 +30,7 @@ def test_an_unchanged_module(two_ranks, model):
     assert_all_three_work(runs, model, shards=2)
 
 
+@pytest.mark.slow
 def test_inductor_with_checkpointing_clipping_and_accumulation(two_ranks):
     strategy = partial(ForgeModelParallelStrategy, activation_checkpointing=True, units="net.blocks.*")
     arguments = {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2}
@@ -38,6 +40,7 @@ def test_inductor_with_checkpointing_clipping_and_accumulation(two_ranks):
 
 @pytest.mark.parametrize(("family", "strategy"), [("llama", "forge_fsdp2"), ("gpt2", "forge_fsdp")])
 def test_hugging_face_decoders(two_ranks, family, strategy):
+    pytest.importorskip("transformers")
     model = partial(models.HuggingFace, family)
     assert_all_three_work(two_ranks.run(fit, strategy, all_three(), model), model, shards=2)
 
@@ -57,6 +60,8 @@ def test_parameters_with_no_axes(two_ranks, distributed):
 
 @pytest.mark.parametrize(("strategy", "precision"), [("forge_fsdp2", "bf16-true"), ("forge_fsdp", "bf16-mixed")])
 def test_half_precision(two_ranks, strategy, precision):
+    if strategy == "forge_fsdp" and pl.__version__ == "2.6.0":
+        pytest.skip("this Lightning initializes in bfloat16 under FSDP, and so draws other weights than one process")
     runs = two_ranks.run(fit, strategy, all_three(), precision=precision)
     expected, module = eager(precision=precision)
     assert_same_training(runs, expected, tolerance=0.02)
@@ -84,7 +89,7 @@ def test_fast_gives_the_weights_of_one_process(two_ranks):
 
 
 def advice_as_if_large(init):
-    with mock.patch.object(support, "_MANY_PARAMETERS", 10), warnings.catch_warnings(record=True) as caught:
+    with mock.patch.object(adapter, "_MANY_PARAMETERS", 10), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fit("forge_fsdp2", [MetaInit(init=init)], max_steps=1)
     return sum('`MetaInit(init="fast")`' in str(each.message) for each in caught)
@@ -183,8 +188,6 @@ def test_four_ranks_with_hsdp(four_ranks):
 @pytest.mark.parametrize("distributed", [True, False])
 @pytest.mark.parametrize("tensor", [1, 2])
 def test_four_ranks_resume_what_two_saved(two_ranks, four_ranks, distributed, tensor):
-    if two_ranks.accelerator != four_ranks.accelerator:
-        pytest.skip("one kind of device at a time")
     saving = partial(ForgeModelParallelStrategy, save_distributed_checkpoint=distributed)
     two_ranks.run(fit, saving, [MetaInit(init="fast"), checkpoints()], enable_checkpointing=True)
     strategy, model = partial(ForgeModelParallelStrategy, tensor_parallel_size=tensor), partial(models.OwnPlan, False)

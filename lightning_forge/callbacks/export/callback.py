@@ -1,0 +1,322 @@
+"""The `Export` callback: when a fit's model is sampled, tried and exported."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from typing_extensions import override
+
+from lightning_forge.callbacks.base import ForgeCallback
+from lightning_forge.callbacks.export.loggers import log_reports
+from lightning_forge.callbacks.export.run import ExportRun, NotFitted
+from lightning_forge.callbacks.export.validation import checked_limits, unlogged_metrics
+from lightning_forge.common.arguments import choice, flag, suggest
+from lightning_forge.common.console import above_progress_bar
+from lightning_forge.common.files import absolute
+from lightning_forge.errors import ExportError, ForgeWarning
+from lightning_forge.exporter import ExportReport, ExportSettings, check_example, check_paths, output_paths
+from lightning_forge.strategies import StrategyAdapter
+
+_BEFORE_TRAINING = "This was found before the first optimizer step. To train without this check, set `preflight=False`."
+
+
+class Export(ForgeCallback):
+    """Export the model when `fit` ends. A file appears only after it has been reloaded and has matched the model.
+
+    Args:
+        path: The file to write, or a list of them. The extension picks the format: `.onnx`, `.pt2` (torch.export),
+            `.pt` or `.ts` (TorchScript). The default is `model.onnx` in the run's log folder.
+        inputs: One example call: a tensor, a tuple of positional arguments, a dict of keyword arguments, a function
+            that returns one (in YAML, its import path), or a `.pt` file that holds one. The default is the module's
+            `example_input_array`, or else the calls that the run's own batches lead to.
+        method: The method or child to export, or a function of the module and the inputs (in YAML, its import path).
+            The default is `forward_for_export`, else `forward`, else the one child that the steps call.
+        outputs: The outputs to keep: a list of their names, or a dict that also renames them. The default is all.
+        submodules: Submodules to export to one file each, as `encoder-model.onnx`, instead of the whole model.
+        weights: "last" for the weights that the run ends with, "best" for those of the best checkpoint, or the path
+            of a checkpoint.
+        dynamic: "auto" makes the batch axis, sequence lengths and axes that varied between batches dynamic. False
+            fixes all axes. A dict gives each input's dynamic axes, as `{"input_ids": {0: "batch", 1: "tokens"}}`.
+        dtype: The dtype of the file's weights and float inputs. The default is float32, however the model trained.
+        opset: The ONNX opset to write. The default is the exporter's.
+        swaps: Replacements for layers that cannot be exported. A class, a class's name or a submodule's path maps to a
+            class or a function of the layer (in YAML, its import path); a path may also map to a module.
+        tolerance: The largest error that passes, as a fraction of an output's scale. The default follows the dtype.
+        device: Where to verify the file: "auto" (the run's GPU if it has one), "cpu", "cuda" or "cuda:1".
+        preflight: Whether to try the export before the first optimizer step.
+        on_failure: "error" to raise `ExportError`, or "warn" to issue a warning and carry on.
+        script: For TorchScript, submodules to script instead of trace.
+        check_inputs: More example calls to verify on: a list, or a function that returns one.
+        metadata: Strings to store in the report and in an ONNX file, beside the checkpoint, step and epoch.
+        format: "aoti" makes a `.pt2` path an AOTInductor package. The default is the extension's format.
+        quantize: "int8" to quantize an ONNX file, calibrated on the run's batches.
+        generate: Export the Hugging Face model inside the module for decoding, with a key-value cache.
+        validate: True to run the module's validation with the model and with the file, and report each metric for
+            both. A dict such as `{"val_acc": 0.01}` also gives the largest change with which the file is published.
+
+    Attributes:
+        reports: One report for each file that the last fit wrote.
+    """
+
+    def __init__(
+        self,
+        path: str | Path | list[str | Path] | None = None,
+        *,
+        inputs: Any = None,
+        method: str | Callable[..., Any] | None = None,
+        outputs: str | list[str] | dict[str, str] | None = None,
+        submodules: str | list[str] | None = None,
+        weights: str | Path = "last",
+        dynamic: bool | str | dict[str, Any] | None = "auto",
+        dtype: str | torch.dtype | None = None,
+        opset: int | None = None,
+        swaps: dict[Any, Any] | None = None,
+        tolerance: float | None = None,
+        device: str = "auto",
+        preflight: bool = True,
+        on_failure: str = "error",
+        script: str | list[str] | None = None,
+        check_inputs: Any = None,
+        metadata: dict[str, Any] | None = None,
+        format: str | None = None,
+        quantize: str | None = None,
+        generate: bool = False,
+        validate: bool | dict[str, float] = False,
+    ) -> None:
+        weights = _checked_weights(weights)
+        self._best = weights == "best"
+        self._settings = ExportSettings(
+            method=method,
+            outputs=outputs,
+            submodules=submodules,
+            weights=None if self._best else weights,
+            dynamic=dynamic,
+            dtype=dtype,
+            opset=opset,
+            swaps=swaps,
+            tolerance=tolerance,
+            device=device,
+            script=script,
+            check_inputs=check_inputs,
+            metadata=metadata,
+            format=format,
+            quantize=quantize,
+            generate=generate,
+        )
+        self._limits = checked_limits(validate)
+        if generate and self._limits is not None:
+            raise ValueError(
+                "`validate` needs a file that can stand in for a method that the steps call, and `generate=True` "
+                "writes none. Give each an Export callback of its own."
+            )
+        paths = check_paths("model.onnx" if path is None else path, self._settings)
+        self._paths = () if path is None else paths
+        check_example("inputs", inputs)
+        self._inputs = inputs
+        self._preflight = flag("preflight", preflight)
+        self._on_failure = choice("on_failure", on_failure, ["error", "warn"])
+        self.reports: list[ExportReport] = []
+        self._run: ExportRun | None = None
+        self._preflight_due = self._preflight_passed = False
+        self._error: ExportError | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_run": None, "_preflight_due": False, "_error": None}
+
+    @override
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage == "fit":
+            StrategyAdapter(trainer.strategy).prepare_export()
+
+    @override
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.reports, self._preflight_passed = [], False
+        self._send_to_parent(trainer, "reports")
+        run = self._run = ExportRun(
+            trainer, self._paths, self._settings, self._inputs, best=self._best, limits=self._limits
+        )
+        self._refuse_shared_files(run)
+        with self._reporting(trainer):
+            run.check_trainer()
+        if self._preflight:
+            with self._reporting(trainer, _BEFORE_TRAINING):
+                run.check_files()
+                self._preflight_due = True
+
+    @override
+    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._run is not None and self._run.preflight_waits:
+            self._preflight_due = True
+
+    @override
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if (run := self._run) is None:
+            return
+        kept = trainer.is_global_zero and run.sampler.offer("training_step", batch, batch_idx)
+        if self._preflight_due and not run.preflight_follows_a_step:
+            self._run_preflight(trainer)
+        if kept and run.records_real_steps:
+            run.sampler.record(pl_module)
+
+    @override
+    def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any) -> None:
+        if self._preflight_due:
+            self._run_preflight(trainer)
+
+    @override
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._run is not None:
+            self._run.sampler.stop()
+        if self._preflight_due:  # gradients are being accumulated
+            self._run_preflight(trainer)
+
+    @override
+    def on_validation_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if (run := self._run) is None or not trainer.is_global_zero:
+            return
+        if run.sampler.offer("validation_step", batch, batch_idx, dataloader_idx) and run.records_real_steps:
+            run.sampler.record(pl_module)
+
+    @override
+    def on_validation_batch_end(
+        self,
+        trainer: pl.Trainer,
+        pl_module: pl.LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._run is not None:
+            self._run.sampler.stop()
+
+    @override
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Where the preflight writes no file, the run's own validation shows which metrics there are."""
+        if self._run is None or not self._limits:
+            return
+        logged = list(trainer.callback_metrics)
+        problem = unlogged_metrics(self._limits, logged) if logged else None
+        if problem and not trainer.sanity_checking:
+            _warn(trainer, f"{problem} The export will fail unless a later validation logs it.")
+        if trainer.sanity_checking and self._preflight and self._run.strategy.is_sharded:
+            with self._reporting(trainer, _BEFORE_TRAINING):
+                if of_rank_zero := self._run.strategy.on_rank_zero(lambda: problem):
+                    raise ExportError(of_rank_zero)
+
+    @override
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._run is not None and self._preflight_passed:
+            self._run.mark_as_passed()
+
+    @override
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._run is None:
+            return
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self._print(trainer, "Export: nothing is written in a `fast_dev_run`.")
+            return
+        try:
+            with self._reporting(trainer):
+                self.reports = self._run.export()
+        except ExportError as error:
+            self._error = error  # raised in `teardown`, so that every other `on_fit_end` still runs
+        for report in self.reports:
+            self._print(trainer, f"Export: {report}")
+        for problem in log_reports(trainer, self.reports) if trainer.is_global_zero else ():
+            _warn(trainer, problem)
+
+    @override
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if (error := self._finish()) is not None:
+            raise error
+
+    @override
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        if (error := self._finish()) is not None:
+            exception.add_note(f"An export failed as well: {error}")
+
+    def _finish(self) -> ExportError | None:
+        """Forget the fit, and return the error that its export ended with."""
+        if self._run is not None:
+            self._run.sampler.stop()
+        error, self._error, self._run, self._preflight_due = self._error, None, None, False
+        return error
+
+    def _run_preflight(self, trainer: pl.Trainer) -> None:
+        """A preflight that had to wait runs again after each epoch. By then it only warns, and never ends the run."""
+        assert self._run is not None
+        waits, self._run.preflight_waits, self._preflight_due = self._run.preflight_waits, 0, False
+        is_late = waits > 0
+        advice = "Training goes on, but the export will fail if this persists." if is_late else _BEFORE_TRAINING
+        with self._run.strategy.preemptible(), self._reporting(trainer, advice, only_warn=is_late):
+            if not is_late:
+                if self._run.has_passed_before():
+                    self._print(trainer, "Export: the preflight is skipped, as this model passed it before resuming.")
+                    return
+                self._print(trainer, "Export: running the preflight, a trial export before the first optimizer step.")
+            result = self._run.preflight()
+            if isinstance(result, NotFitted):
+                self._run.preflight_waits = waits + 1
+                message = f"Export: the preflight waits, and is tried again after each epoch. {result.reason}"
+                if waits == int(result.is_certain):  # a model that is sure to need fitting gets one epoch for it
+                    _warn(trainer, message)
+                elif not is_late:
+                    self._print(trainer, message)
+                return
+            self._print(trainer, f"Export: {result}")
+            self._preflight_passed = not is_late and not result.mismatches
+            for mismatch in result.mismatches:
+                advice = "The weights are untrained, so training goes on; the export will fail if this persists."
+                _warn(trainer, f"{mismatch}\n{advice}")
+
+    @contextlib.contextmanager
+    def _reporting(self, trainer: pl.Trainer, advice: str = "", *, only_warn: bool = False) -> Iterator[None]:
+        """Add `advice` to an `ExportError`, and treat it as `on_failure` says."""
+        try:
+            yield
+        except ExportError as error:
+            error.args = (f"{error}\n{advice}".rstrip(),)
+            if self._on_failure == "error" and not only_warn:
+                raise
+            _warn(trainer, str(error))
+
+    def _refuse_shared_files(self, run: ExportRun) -> None:
+        def files(of: ExportRun) -> set[str]:
+            return set(map(absolute, output_paths(of.paths, of.settings)))
+
+        for other in run.trainer.callbacks:  # type: ignore[attr-defined]
+            is_rival = isinstance(other, Export) and other is not self and other._run is not None
+            if is_rival and (shared := files(run) & files(other._run)):
+                raise ExportError(
+                    f"Two Export callbacks would both write {min(shared)}. Give each a `path` of its own."
+                )
+
+
+def _warn(trainer: pl.Trainer, message: str) -> None:
+    if trainer.is_global_zero:
+        with above_progress_bar():
+            warnings.warn(message, ForgeWarning, stacklevel=1)
+
+
+def _checked_weights(weights: str | Path) -> str | Path:
+    """A bare word that names no file is a slip for "last" or "best"."""
+    word = weights.strip().lower() if isinstance(weights, str) else ""
+    if word in ("last", "best"):
+        return word
+    if word.isalpha() and not Path(weights).exists():
+        hint = suggest(word, ["last", "best"])
+        raise ValueError(f'`weights={weights!r}` is not "last", "best" or the path of a checkpoint.{hint}')
+    return weights

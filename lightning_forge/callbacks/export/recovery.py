@@ -1,0 +1,99 @@
+"""Keeping the trained weights on disk while they are exported."""
+
+import logging
+import os
+import tempfile
+import uuid
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+
+from lightning_forge.callbacks._lightning import overrides
+from lightning_forge.common import sandbox
+from lightning_forge.common.files import atomic_write, resolve
+from lightning_forge.exporter._torch import no_collectives
+
+logger = logging.getLogger(__name__)
+
+
+class RecoveryCheckpoint:
+    """A weights-only checkpoint. It is written before the export, because a process that is killed runs no handler.
+
+    `Trainer.save_checkpoint` would not do: it runs every callback's hooks, and hangs if one rank has failed.
+
+    Attributes:
+        path: Where it is, once it has been saved.
+        problems: Why each folder that was tried did not take it.
+    """
+
+    def __init__(self, trainer: Any, module: Any, log_dir: str) -> None:
+        self.path: str | None = None
+        self.problems: list[str] = []
+        self._trainer, self._module = trainer, module
+        self._folders = dict.fromkeys([log_dir, os.getcwd(), tempfile.gettempdir()])
+        self._name = f"before-export-step{trainer.global_step}-{uuid.uuid4().hex[:6]}.ckpt"
+
+    def save(self) -> None:
+        """Write the checkpoint to the first folder that takes it. A failure is only noted: the export may succeed."""
+        for folder in self._folders:
+            path = f"{folder.rstrip('/')}/{self._name}"
+            try:
+                with atomic_write(path) as file:
+                    torch.save(self._content(), file)
+            except Exception as error:
+                logger.debug("The weights could not be saved in %s.", folder, exc_info=True)
+                self.problems.append(f"{folder}: {error}.")
+            else:
+                self.path = path
+                return
+
+    def complete(self) -> None:
+        """Add what the module's `on_save_checkpoint` saves, which its `on_load_checkpoint` may need.
+
+        The hook may have effects of its own, so this waits until the export has failed.
+        """
+        if self.path is None or not overrides(self._module, "on_save_checkpoint"):
+            return
+        try:
+            content = self._content()
+            with sandbox.preserved(self._module), no_collectives():
+                self._module.on_save_checkpoint(content)
+            with atomic_write(self.path) as file:
+                torch.save(content, file)
+        except Exception:
+            logger.debug("The checkpoint was left without what `on_save_checkpoint` adds.", exc_info=True)
+
+    def discard(self) -> None:
+        """Delete the checkpoint."""
+        if self.path is not None:
+            filesystem, inner = resolve(self.path)
+            try:
+                filesystem.rm_file(inner)
+            except OSError:
+                logger.debug("%s could not be deleted.", self.path, exc_info=True)
+
+    def _content(self) -> dict[str, Any]:
+        """Return what `load_from_checkpoint` needs, of the module and of the data module."""
+        content = {
+            "state_dict": self._module.state_dict(),
+            "epoch": self._trainer.current_epoch,
+            "global_step": self._trainer.global_step,
+            "pytorch-lightning_version": pl.__version__,  # type: ignore[attr-defined]
+        }
+        for prefix, owner in (("", self._module), ("datamodule_", self._trainer.datamodule)):
+            if values := plain_hyperparameters(owner):
+                content[f"{prefix}hyper_parameters"] = values
+                content[f"{prefix}hparams_name"] = getattr(owner, "_hparams_name", None)
+        return content
+
+
+def plain_hyperparameters(owner: object) -> dict[str, Any]:
+    """Return the hyperparameters of a module or data module that load with `weights_only=True`."""
+    return {name: value for name, value in getattr(owner, "hparams", {}).items() if _is_plain(value)}
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return type(value) in (str, int, float, bool, type(None))

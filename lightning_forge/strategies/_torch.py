@@ -1,0 +1,90 @@
+"""The private parts of torch that the strategies rely on. `tests/strategies/test_torch.py` covers each.
+
+Paths are under `torch/` in https://github.com/pytorch/pytorch.
+"""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.utils._python_dispatch import _disable_current_modes
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_state_dict_hooks")
+_LOAD_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+_FLAT_PARAMETER = "_flat_param"
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Leave the modes under which a tracer fakes and records operators. Only `utils/_python_dispatch.py` can."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def local_index(tensor: DTensor) -> tuple[slice, ...]:
+    """Return where this rank's shard lies in the full tensor. Only `distributed/tensor/_utils.py` computes that."""
+    shape, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Return the module inside FSDP1's and activation checkpointing's wrappers.
+
+    The latter has no public name (`distributed/algorithms/_checkpoint/checkpoint_wrapper.py`).
+    """
+    while isinstance(module, FullyShardedDataParallel | ActivationWrapper):
+        module = next(module.children())
+    return module
+
+
+def class_before_sharding(module: nn.Module) -> type[nn.Module]:
+    """Return the module's own class.
+
+    FSDP2 replaces it with one that inherits from `FSDPModule` and the original (`distributed/fsdp/_fully_shard/`).
+    """
+    cls: type[nn.Module] = type(module).__bases__[1] if isinstance(module, FSDPModule) else type(module)
+    return cls
+
+
+def flattened_parameters(unit: FullyShardedDataParallel) -> Iterator[tuple[nn.Module, str, torch.Size, nn.Module, str]]:
+    """For each parameter in an FSDP1 unit: its module, name and full shape, and those of the one it is tied to.
+
+    Without gathering the weights, only the flat parameter knows them (`distributed/fsdp/_flat_param.py`).
+    """
+    flat: Any = getattr(unit, _FLAT_PARAMETER)
+    if flat is None:
+        return
+    shapes = {}
+    for info, shape in zip(flat._param_infos, flat._shapes, strict=True):
+        shapes[id(info.module), info.param_name] = shape
+        yield info.module, info.param_name, shape, info.module, info.param_name
+    for tie in flat._shared_param_infos:
+        shape = shapes[id(tie.prim_module), tie.prim_param_name]
+        yield tie.module, tie.param_name, shape, tie.prim_module, tie.prim_param_name
+
+
+def rebuilt_attributes(
+    module: nn.Module, parameters: dict[str, nn.Parameter], keep_hook: Callable[[Any], bool]
+) -> dict[str, Any]:
+    """Return a `__dict__` for `module` with these parameters, its children unwrapped, and only some of its hooks.
+
+    A hook cannot be listed or removed without its handle, other than through the dicts of `nn/modules/module.py`.
+    """
+    attributes = {name: value for name, value in vars(module).items() if name not in parameters}
+    attributes["_parameters"] = {**module._parameters, **parameters}
+    attributes["_parameters"].pop(_FLAT_PARAMETER, None)
+    attributes["_buffers"] = {name: value for name, value in module._buffers.items() if name not in parameters}
+    attributes["_modules"] = {
+        name: None if child is None else unwrapped(child) for name, child in module._modules.items()
+    }
+    for kind in (*_HOOKS, *_LOAD_HOOKS):
+        hooks = attributes[kind].items()
+        attributes[kind] = collections.OrderedDict((key, hook) for key, hook in hooks if keep_hook(hook))
+    return attributes

@@ -1,0 +1,1 @@
+"""Keeping the ranks of a distributed run in step."""
