@@ -6,24 +6,22 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
-from lightning_forge.cli import commands, doctor
 from lightning_forge.cli.outcome import Outcome
 from lightning_forge.cli.parser import parse
 from lightning_forge.errors import ForgeError
 
-_COMMANDS = {"export": commands.export, "verify": commands.verify, "doctor": doctor.doctor}
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status: 0 for success and 1 for failure. Wrong usage exits with 2."""
+    command, options = parse(sys.argv[1:] if arguments is None else arguments)
     if os.getcwd() not in sys.path:  # the user's classes, which `python train.py` finds beside the script
         sys.path.insert(0, os.getcwd())
-    command, options = parse(arguments)
     as_json = options.pop("json")
     try:
         with contextlib.redirect_stdout(sys.stderr):  # whatever the model prints must not mix with the result
-            outcome = _COMMANDS[command](**options)
+            outcome = _run(command, options)
     except Exception as error:
         if not isinstance(error, ForgeError):
             traceback.print_exc()
@@ -35,3 +33,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     elif outcome.text:
         print(outcome.text)
     return 0 if outcome.passed else 1
+
+
+def _run(command: str, options: dict[str, Any]) -> Outcome:
+    """The commands import torch, which `--help` does not wait for. `doctor` works without Lightning."""
+    if command == "doctor":
+        from lightning_forge.cli.doctor import doctor
+
+        return doctor()
+    from lightning_forge.cli.commands import run
+
+    return run(command, **options)

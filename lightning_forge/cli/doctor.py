@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import logging
 import os
 import platform
 import shutil
@@ -13,21 +14,30 @@ from pathlib import Path
 import torch
 from packaging.version import Version
 
+from lightning_forge import __version__
 from lightning_forge.cli.outcome import Outcome
-from lightning_forge.compiler import CompileSettings
-from lightning_forge.compiler.internals import cpp_compiler
-from lightning_forge.compiler.toolchain import check_toolchain
+from lightning_forge.compiler import CompileSettings, check_toolchain, cpp_compiler
 from lightning_forge.errors import CompileError
+from lightning_forge.exporter import import_format
 
-OLDEST = {"torch": "2.11", "lightning": "2.6"}
-_PACKAGES = ("torch", "lightning", "onnx", "onnxscript", "onnxruntime", "safetensors", "fsspec", "jsonargparse")
+OLDEST = {
+    "torch": "2.11.0",
+    "lightning": "2.6.0",
+    "pytorch_lightning": "2.6.0",
+    "onnx": "1.20.0",
+    "onnxscript": "0.7.2",
+    "onnxruntime": "1.26.0",
+    "safetensors": "0.6.2",
+    "fsspec": "2024.6.0",
+    "jsonargparse": "4.49.0",
+}
 _SECONDS_FOR_DRIVER = 30
 _ONE_RUNTIME = "Run `pip uninstall onnxruntime onnxruntime-gpu`, then install one of the two."
 
 
 @dataclasses.dataclass(frozen=True)
-class Check:
-    """One finding. `problem` holds the cause and the fix, or None."""
+class Finding:
+    """What one check found. `problem` holds the cause and the fix, or None."""
 
     name: str
     found: str
@@ -42,10 +52,10 @@ def doctor() -> Outcome:
     """Run every check."""
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     checks = [
-        Check("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
-        Check("lightning-forge", own_version()),
-        *map(_package, _PACKAGES),
-        Check("C++ compiler", cpp_compiler() or "none", _compile_problem(torch.device("cpu"))),
+        Finding("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
+        Finding("lightning-forge", __version__),
+        *map(_package, OLDEST),
+        Finding("C++ compiler", cpp_compiler() or "none", _compile_problem(torch.device("cpu"))),
         _headers(),
         *_gpus(device),
         _provider(device),
@@ -54,23 +64,16 @@ def doctor() -> Outcome:
     return Outcome(passed, "\n".join(map(str, checks)), {"checks": list(map(dataclasses.asdict, checks))})
 
 
-def own_version() -> str:
-    """Return the installed version of this package."""
-    try:
-        return importlib.metadata.version("lightning-forge")
-    except importlib.metadata.PackageNotFoundError:
-        return "a source folder"
-
-
-def _package(name: str) -> Check:
+def _package(name: str) -> Finding:
     try:
         version = str(importlib.import_module(name).__version__)
     except Exception as error:  # a broken installation can raise anything
         fix = _ONE_RUNTIME if name == "onnxruntime" else f"Run `pip install --force-reinstall --no-deps {name}`."
-        return Check(name, "none", f"It cannot be imported ({type(error).__name__}: {error}). {fix}")
-    if name in OLDEST and Version(version).release < Version(OLDEST[name]).release:
-        return Check(name, version, f"It is too old. Run `pip install '{name}>={OLDEST[name]}'`.")
-    return Check(name, version)
+        return Finding(name, "none", f"It cannot be imported ({type(error).__name__}: {error}). {fix}")
+    if Version(version).release < Version(OLDEST[name]).release:
+        installed = next(iter(_runtime_wheels()), name) if name == "onnxruntime" else name
+        return Finding(name, version, f"It is too old. Run `pip install '{installed}>={OLDEST[name]}'`.")
+    return Finding(name, version)
 
 
 def _compile_problem(device: torch.device) -> str | None:
@@ -81,29 +84,29 @@ def _compile_problem(device: torch.device) -> str | None:
     return None
 
 
-def _headers() -> Check:
+def _headers() -> Finding:
     header = Path(sysconfig.get_path("include"), "Python.h")
     if header.exists():
-        return Check("Python headers", str(header.parent))
-    return Check("Python headers", "none", f"Inductor needs {header}. Install it, as with `apt install python3-dev`.")
+        return Finding("Python headers", str(header.parent))
+    return Finding("Python headers", "none", f"Inductor needs {header}. Install it, as with `apt install python3-dev`.")
 
 
-def _gpus(device: torch.device) -> Iterator[Check]:
+def _gpus(device: torch.device) -> Iterator[Finding]:
     if device.type == "cuda":
         names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-        yield Check("GPU", f"{', '.join(names)} (CUDA {torch.version.cuda})")
+        yield Finding("GPU", f"{', '.join(names)} (CUDA {torch.version.cuda})")
         problem = _compile_problem(device)
-        yield Check("Triton", "unusable" if problem else "usable", problem)
+        yield Finding("Triton", "unusable" if problem else "usable", problem)
     elif os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (names := _gpus_of_driver()):
-        yield Check("GPU", "none")
+        yield Finding("GPU", "none")
     elif torch.version.cuda is None:
-        yield Check("GPU", ", ".join(names), "This torch has no CUDA. Install a CUDA build of torch.")
+        yield Finding("GPU", ", ".join(names), "This torch has no CUDA. Install a CUDA build of torch.")
     else:
         problem = (
             f"torch was built for CUDA {torch.version.cuda} and cannot use it. Check CUDA_VISIBLE_DEVICES, update the "
             "driver, or install a torch for the CUDA version that `nvidia-smi` shows."
         )
-        yield Check("GPU", ", ".join(names), problem)
+        yield Finding("GPU", ", ".join(names), problem)
 
 
 def _gpus_of_driver() -> list[str]:
@@ -113,19 +116,22 @@ def _gpus_of_driver() -> list[str]:
         command = [program, "--query-gpu=name", "--format=csv,noheader"]
         return subprocess.check_output(command, text=True, timeout=_SECONDS_FOR_DRIVER).splitlines()
     except (OSError, subprocess.SubprocessError):  # the program is there, but no driver or no GPU
+        logging.getLogger(__name__).debug("nvidia-smi failed.", exc_info=True)
         return []
 
 
-def _provider(device: torch.device) -> Check:
-    """Load a model of one node. The providers that ONNX Runtime lists are only those that it was built with."""
+def _provider(device: torch.device) -> Finding:
+    """Run a Conv and a MatMul. The providers that ONNX Runtime lists are only those that it was built with."""
     name = "ONNX Runtime provider"
     try:
-        from lightning_forge.exporter.formats import onnx_runtime as runtime  # which fails if a package is broken
-
-        problem = runtime.device_problem(device)
+        problem = import_format("onnx").device_problem(device)
     except Exception as error:
-        return Check(name, "none", f"No model could be loaded ({type(error).__name__}: {error}). {_ONE_RUNTIME}")
+        return Finding(name, "none", f"No model could be run ({type(error).__name__}: {error}). {_ONE_RUNTIME}")
     provider = "CUDAExecutionProvider" if device.type == "cuda" and problem is None else "CPUExecutionProvider"
-    if problem is None and len(wheels := runtime.installed_wheels()) > 1:
+    if problem is None and len(wheels := _runtime_wheels()) > 1:
         problem = f"{' and '.join(wheels)} are both installed, and overwrite each other's files. {_ONE_RUNTIME}"
-    return Check(name, provider, problem)
+    return Finding(name, provider, problem)
+
+
+def _runtime_wheels() -> list[str]:
+    return [name for name in ("onnxruntime", "onnxruntime-gpu") if any(importlib.metadata.distributions(name=name))]

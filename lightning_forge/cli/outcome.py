@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """Whether the command succeeded, what to print for people, and what to print with `--json`."""
+    """Whether a command succeeded, what to print for people, and what to print with `--json`."""
 
     passed: bool
     text: str

@@ -1,77 +1,182 @@
-"""The commands' arguments. The export settings, with their types and help, are those of the `Export` callback."""
+"""The commands' arguments. Nothing here imports torch, so that `--help` and a mistyped option answer at once."""
 
-import inspect
+import argparse
+import difflib
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-import docstring_parser
-from jsonargparse import SUPPRESS, ArgumentParser
+import yaml
 
-from lightning_forge.callbacks.export import Export
-from lightning_forge.cli.doctor import own_version
-from lightning_forge.common.arguments import suggest
+from lightning_forge import __version__
+from lightning_forge.cli.yaml_limits import check_size
 
-_EXPORT_SETTINGS = (
-    "inputs",
-    "method",
-    "submodules",
-    "dynamic",
-    "dtype",
-    "opset",
-    "swaps",
-    "tolerance",
-    "device",
-    "script",
-    "check_inputs",
-)
-_VERIFY_SETTINGS = ("inputs", "method", "submodules", "dtype", "tolerance", "device", "check_inputs")
-
-
-def parse(arguments: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
-    """Return the command, and the options that were given to it."""
-    parser = _Parser(prog="lightning-forge", description="Export and verify models from checkpoints.")
-    parser.add_argument("--version", action="version", version=own_version())
-    commands = parser.add_subcommands(dest="command")
-    for name, summary, settings in (
-        ("export", "Export a checkpoint, and verify the file.", _EXPORT_SETTINGS),
-        ("verify", "Check an exported file against a checkpoint.", _VERIFY_SETTINGS),
-        ("doctor", "Check the installation, and say how to fix each problem.", ()),
-    ):
-        command = _Parser(description=summary)
-        if settings:
-            _add_run(command, name)
-            _add_settings(command, settings)
-        command.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
-        commands.add_subcommand(name, command, help=summary)
-    parsed = parser.parse_args(arguments)
-    return parsed.command, dict(parsed[parsed.command].as_dict())
-
-
-class _Parser(ArgumentParser):
-    def parse_args(self, args: Any = None, *rest: Any, **options: Any) -> Any:
-        flags = [flag for action in self._actions for flag in action.option_strings]
-        if "--json" in flags:
-            for given in (each.partition("=")[0] for each in args or () if each.startswith("--")):
-                if given.partition(".")[0] not in flags:
-                    self.error(f"There is no option {given}.{suggest(given, flags)}")
-        return super().parse_args(args, *rest, **options)
+# The arguments of `Export` that need no Trainer: the placeholder of each value, and its help.
+_SETTINGS = {
+    "inputs": ("FUNCTION", "An example call: a .pt file, or the import path of a function that returns one."),
+    "method": ("NAME", "The method or submodule to export, or the import path of a function."),
+    "outputs": ("NAMES", "The outputs to keep, as [logits], or to keep and rename, as {output_0: logits}."),
+    "submodules": ("NAMES", "Submodules to export to one file each, as [encoder,decoder]."),
+    "dynamic": ("AXES", "auto, false, or the dynamic axes of each input, as {input_ids: [0, 1]}."),
+    "dtype": ("DTYPE", "The dtype of the file's weights and float inputs. Default: float32."),
+    "tolerance": ("ERROR", "The largest error that passes, as a fraction of an output's scale."),
+    "device": ("DEVICE", "Where to verify the file: auto, cpu, cuda or cuda:1."),
+    "check_inputs": ("FUNCTION", "More example calls to verify on, given like --inputs."),
+    "generate": ("BOOL", "A Hugging Face model for decoding, with a key-value cache."),
+    "format": ("NAME", "aoti makes a .pt2 path an AOTInductor package."),
+    "opset": ("N", "The ONNX opset to write."),
+    "quantize": ("int8", "Quantize the ONNX file."),
+    "metadata": ("DICT", "Strings to store in the file and its report, as {version: 3}."),
+    "swaps": ("DICT", "Replacements for layers that cannot be exported, as {fused.Norm: torch.nn.LayerNorm}."),
+    "script": ("NAMES", "For TorchScript, submodules to script instead of trace."),
+}
+_ONLY_FOR_WRITING = ("format", "opset", "quantize", "metadata", "swaps", "script")
+_SUMMARIES = {
+    "export": "Export a checkpoint, and verify the file.",
+    "verify": "Check an exported file against a checkpoint.",
+    "doctor": "Check the installation, and say how to fix each problem.",
+}
+_EXAMPLES = {
+    "export": [
+        "export lightning_logs/version_0",
+        "export lightning_logs/version_0 --checkpoint best -o model.onnx --quantize int8",
+        "export --model my_package.MyModel --checkpoint last.ckpt --inputs my_package.example",
+    ],
+    "verify": [
+        "verify lightning_logs/version_0/model.onnx",
+        "verify model.onnx lightning_logs/version_0 --device cuda",
+    ],
+    "doctor": ["doctor"],
+}
 
 
-def _add_run(parser: ArgumentParser, command: str) -> None:
-    path = f"The file to {command}, or a list of them. The default is the path of the config's Export, else model.onnx."
-    parser.add_argument("--path", "--output", "-o", type=str | list[str] | None, help=path)
-    parser.add_argument(
-        "--checkpoint", "--ckpt_path", "--weights", type=str, required=True, help="The trained weights."
+class _Parser(argparse.ArgumentParser):
+    """Answers wrong usage with one sentence."""
+
+    def __init__(self, *, examples: Sequence[str], **options: Any) -> None:
+        epilog = "examples:" + "".join(f"\n  lightning-forge {example}" for example in examples)
+        super().__init__(epilog=epilog, formatter_class=_Formatter, allow_abbrev=False, **options)
+        self.flags = ["--help"]
+
+    def add_option(self, *flags: str, hidden: Sequence[str] = (), group: Any = None, **options: Any) -> None:
+        """Add an option. Its `hidden` spellings work too, and are left out of the help."""
+        action = (group or self).add_argument(*flags, **options)
+        if hidden:
+            options.update(dest=action.dest, help=argparse.SUPPRESS)
+            self.add_argument(*hidden, **options)
+        self.flags += [*flags, *hidden]
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message[:300]}\n")
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=28)
+
+
+def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    """Return the command, and the options that were given to it. Wrong usage exits with status 2."""
+    command, rest = next(iter(arguments), ""), arguments[1:]
+    if command not in _SUMMARIES:
+        _answer_without_command(command)
+    parser = _command_parser(command)
+    options = vars(parser.parse_intermixed_args(_normalized(parser, rest)))
+    for name, key, value in options.pop("entries", ()):  # `--dynamic.x=[0]` sets one entry of a dict
+        options[name] = (options[name] if isinstance(options.get(name), dict) else {}) | {key: value}
+    return command, options
+
+
+def _answer_without_command(word: str) -> NoReturn:
+    commands = "".join(f"\n  {name:9}{summary}" for name, summary in _SUMMARIES.items())
+    parser = _Parser(
+        prog="lightning-forge",
+        usage="%(prog)s COMMAND [options]",
+        description=f"Export and verify models from checkpoints.\n\ncommands, each with its own --help:{commands}",
+        examples=[examples[0] for examples in _EXAMPLES.values()],
     )
-    parser.add_argument("--config", "-c", type=str | None, help="The config.yaml that LightningCLI saved for the run.")
-    parser.add_argument("--model", type=str | None, help="The model's import path, if the config has no `class_path`.")
-    parser.add_argument("--data", type=str | None, help="The data module's import path, likewise.")
+    parser.add_option("--version", action="version", version=__version__)
+    parser.parse_known_args([word])
+    problem = f"There is no command {word!r:.50}.{_nearest(word, list(_SUMMARIES))}" if word else "Name a command."
+    parser.error(f"{problem} The commands are {', '.join(_SUMMARIES)}.")
 
 
-def _add_settings(parser: ArgumentParser, names: Sequence[str]) -> None:
-    group = parser.add_argument_group("settings, which replace those of the config's Export")
-    helps = {each.arg_name: each.description for each in docstring_parser.parse(Export.__doc__ or "").params}
-    parameters = inspect.signature(Export.__init__).parameters
-    for name in names:
-        flags = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
-        group.add_argument(*flags, type=parameters[name].annotation, default=SUPPRESS, help=helps[name])
+def _command_parser(command: str) -> _Parser:
+    files = {"export": " [RUN]", "verify": " [FILE] [RUN]", "doctor": ""}[command]
+    parser = _Parser(
+        prog=f"lightning-forge {command}",
+        usage=f"%(prog)s{files} [options]",
+        description=_SUMMARIES[command],
+        examples=_EXAMPLES[command],
+    )
+    parser.add_option("--json", action="store_true", help="Print the result as one JSON object.")
+    if command == "doctor":
+        return parser
+    run = "The run's log folder, or one of its checkpoints."
+    file = "The exported file. Its folder is the run, unless one is given. "
+    parser.add_argument("locations", nargs="*", metavar=files.strip(), help=run if command == "export" else file + run)
+    parser.add_option(
+        "--checkpoint",
+        hidden=["--ckpt_path", "--weights"],
+        metavar="PATH",
+        help="The trained weights: a path, or the run's best or last checkpoint.",
+    )
+    parser.add_option("--config", "-c", metavar="PATH", help="The config.yaml that LightningCLI saved for the run.")
+    parser.add_option("--model", metavar="CLASS", help="The model's import path, if the run does not tell it.")
+    parser.add_option("--data", metavar="CLASS", help="The data module's import path, likewise.")
+    parser.add_option(
+        "--path",
+        "-o",
+        hidden=["--output"],
+        type=_value,
+        help=f"The file to {command}, or a list as [a.onnx,b.pt2]. Default: that of the run's Export, or model.onnx.",
+    )
+    group = parser.add_argument_group("settings, which replace those of the run's Export")
+    for name, (placeholder, text) in _SETTINGS.items():
+        if command == "export" or name not in _ONLY_FOR_WRITING:
+            hidden = [f"--{name.replace('_', '-')}"] if "_" in name else []
+            options = {"type": _value, "default": argparse.SUPPRESS, "metavar": placeholder, "help": text}
+            parser.add_option(f"--{name}", hidden=hidden, group=group, **options)
+    parser.add_argument("--entries", type=_entry, action="append", default=[], help=argparse.SUPPRESS)
+    return parser
+
+
+def _normalized(parser: _Parser, arguments: Sequence[str]) -> list[str]:
+    """Refuse unknown options, give a bare `--generate` its value, and turn `--name.key` into `--entries`."""
+    words = []
+    remaining = iter(itertools.zip_longest(arguments, arguments[1:], fillvalue=""))
+    for word, following in remaining:
+        option, equals, value = word.partition("=")
+        flag, dot, key = option.partition(".")
+        if not word.startswith("--") or word == "--":
+            words.append(word)
+        elif flag not in parser.flags or (dot and flag[2:] not in _SETTINGS):
+            parser.error(f"There is no option {option:.50}.{_nearest(flag, parser.flags)}")
+        elif dot:
+            words.append(f"--entries={flag[2:]}={key}={value if equals else next(remaining, [''])[0]}")
+        else:
+            is_bare = word == "--generate" and following.lower() not in ("true", "false")
+            words.append(f"{word}=true" if is_bare else word)
+    return words
+
+
+def _nearest(word: str, valid: Sequence[str]) -> str:
+    nearest = difflib.get_close_matches(word.lower(), valid, n=1, cutoff=0.7)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def _entry(text: str) -> tuple[str, str, Any]:
+    name, key, value = text.split("=", 2)
+    return name, key, _value(value)
+
+
+def _value(text: str) -> Any:
+    """Read a list, a dict, true, false or null as YAML. Anything else is a string, which the settings check."""
+    if text.strip()[:1] + text.strip()[-1:] not in ("[]", "{}") and text.lower() not in ("true", "false", "null"):
+        return text
+    try:
+        check_size(text)
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError) as error:
+        cause = getattr(error, "problem", error)
+        raise argparse.ArgumentTypeError(f"{text!r:.60} is not a list or a dict in YAML or JSON: {cause}.") from error

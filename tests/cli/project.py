@@ -4,6 +4,7 @@ import lightning.pytorch as pl
 import torch
 from torch import nn
 
+from lightning_forge import Export
 from tests.callbacks.export_models import Steps, loader
 
 
@@ -65,3 +66,42 @@ class Plain(nn.Module):
 
 def example():
     return torch.randn(2, 6)
+
+
+class ExportToParts(Export):
+    """A callback with a name and arguments of its own."""
+
+    def __init__(self, name: str):
+        super().__init__(f"{name}.pt2", tolerance=3e-3)
+
+
+class TwoHeads(Plain):
+    def forward(self, x):
+        return {"logits": self.layer(x), "hidden": x.tanh()}
+
+
+class Adapted(Steps):
+    """Saves only what it trains. The rest is read from a file, or is random."""
+
+    def __init__(self, pretrained: str | None = None):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net[0].requires_grad_(False)
+        if pretrained:
+            self.net[0].load_state_dict(torch.load(pretrained, weights_only=True))
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {k: v for k, v in checkpoint["state_dict"].items() if not k.startswith("net.0.")}
+
+    def train_dataloader(self):
+        return loader()
+
+
+class Rescaled(SelfContained):
+    """Its checkpoints hold other values than its weights."""
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {key: value * 2 for key, value in checkpoint["state_dict"].items()}
+
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {key: value / 2 for key, value in checkpoint["state_dict"].items()}

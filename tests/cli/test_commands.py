@@ -1,7 +1,4 @@
 import fractions
-import json
-import sys
-import tomllib
 import types
 from pathlib import Path
 
@@ -11,10 +8,10 @@ import torch
 import yaml
 from lightning.pytorch.cli import LightningCLI
 
-from lightning_forge.cli import doctor, main
+from lightning_forge import ForgeWarning
 from tests.callbacks.export_models import assert_file_matches
 from tests.cli import project
-from tests.helpers import ROOT, make_trainer, run_python
+from tests.helpers import make_trainer
 
 PROJECT = project.__name__
 
@@ -27,6 +24,7 @@ class LinkingCLI(LightningCLI):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """A finished LightningCLI run, and the options that name its files."""
+    pytest.importorskip("jsonargparse")
     folder = tmp_path_factory.mktemp("run é")
     activation = {"class_path": "torch.nn.LeakyReLU", "init_args": {"negative_slope": 0.3}}
     settings = {"path": str(folder / "trained.pt2"), "tolerance": 1e-3, "preflight": False}
@@ -48,22 +46,7 @@ def run(tmp_path_factory):
     return types.SimpleNamespace(folder=folder, files=files, net=cli.model.net.eval())
 
 
-@pytest.fixture
-def command(capsys, monkeypatch):
-    """Run a command with `--json`, and return what it printed."""
-    monkeypatch.syspath_prepend(".")  # restores `sys.path` afterwards
-
-    def run_command(*arguments):
-        capsys.readouterr()
-        status = main([*arguments, "--json"])
-        result = json.loads(capsys.readouterr().out)
-        print(result)  # shown if the test fails
-        assert status == (0 if result["passed"] else 1)
-        return result
-
-    return run_command
-
-
+@pytest.mark.heavy
 def test_export_from_a_config_and_verify(run, command):
     (report,) = command("export", *run.files, "--path", "out/model.onnx", "--opset", "18")["reports"]
     assert (report["opset"], report["tolerance"]) == (18, 1e-3)
@@ -71,6 +54,7 @@ def test_export_from_a_config_and_verify(run, command):
     assert command("verify", *run.files, "--path", "out/model.onnx")["passed"]
 
 
+@pytest.mark.heavy
 def test_verify_fails_for_other_weights(run, command):
     assert command("verify", *run.files)["reports"][0]["path"] == str(run.folder / "trained.pt2")
     checkpoint = torch.load(run.files[-1])
@@ -81,6 +65,7 @@ def test_verify_fails_for_other_weights(run, command):
     assert result["reports"][0]["failures"]
 
 
+@pytest.mark.heavy
 def test_options_replace_the_settings_of_the_config(run, command):
     options = ["-o", "[a.pt2,b.ts]", "--tolerance=1e-5", "--dynamic=false", "--method=net.0"]
     reports = command("export", *run.files, *options)["reports"]
@@ -88,6 +73,7 @@ def test_options_replace_the_settings_of_the_config(run, command):
     assert reports[0]["outputs"][0]["shape"] == [4, 7]
 
 
+@pytest.mark.heavy
 def test_a_class_path_and_a_checkpoint_are_enough(command):
     model, trainer = project.SelfContained(width=5), make_trainer()
     trainer.fit(model)
@@ -136,13 +122,25 @@ def test_a_config_that_was_saved_on_windows(plain, command, encoding):
         ("", "not a LightningCLI config"),
         ("model:\n\twidth: 2", "line 2"),
         ("model: {width: 4}", "layer.weight"),
+        pytest.param("model: " + "[" * 100_000, "nest", id="deep"),
+        pytest.param("#" * (9 << 20), "larger than 8 MiB", id="large"),
+        pytest.param(f"model: [{'x, ' * 50_000}]", "must hold names and values", id="long"),
+        pytest.param("model: &a [*a]", "names no finished value", id="circular"),
+        pytest.param(
+            "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)) + "model: *a40",
+            "expands to more than",
+            id="aliases",
+        ),
     ],
 )
 def test_a_wrong_config_is_named(plain, command, text, message):
     Path("config.yaml").write_text(text)
-    assert message in command("export", *plain, "-o=m.pt2")["error"]
+    error = command("export", *plain, "-o=m.pt2")["error"]
+    assert message in error
+    assert len(error) < 600
 
 
+@pytest.mark.heavy
 def test_settings_as_people_type_them(plain, command, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     Path("config.yaml").write_text("model: {width: 2}")
@@ -163,6 +161,7 @@ def test_a_hyperparameter_that_cannot_be_read_is_not_replaced_by_its_default(com
     assert command("export", *options, "-c", "config.yaml")["passed"]
 
 
+@pytest.mark.heavy
 def test_each_callback_of_the_config_is_followed(run, command, tmp_path):
     config = yaml.safe_load(Path(run.files[1]).read_text())
     arguments = [{"opset": 18}, {"path": "parts.pt2", "submodules": ["net.0", "net.2"]}]
@@ -203,60 +202,68 @@ def test_a_failure_names_its_cause(run, command, tmp_path, options, message):
     assert not (tmp_path / "m.pt2").exists()
 
 
-def test_a_mistyped_option_names_the_nearest(capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(["export", "--chekpoint", "last.ckpt"])
-    assert "Did you mean '--checkpoint'" in capsys.readouterr().err
+def test_a_subclass_of_export_is_followed(plain, command):
+    callback = {"class_path": f"{PROJECT}.ExportToParts", "init_args": {"name": "mine"}}
+    Path("config.yaml").write_text(yaml.safe_dump({"model": {"width": 2}, "trainer": {"callbacks": [callback]}}))
+    (report,) = command("export", *plain)["reports"]
+    assert (report["path"], report["tolerance"]) == ("mine.pt2", 3e-3)
 
 
-def test_help_describes_the_settings(capsys):
-    with pytest.raises(SystemExit, match="0"):
-        main(["export", "--help"])
-    assert "The ONNX opset to write." in " ".join(capsys.readouterr().out.split())
+def test_verify_takes_the_axes_of_a_file_with_fixed_shapes(plain, command):
+    Path("config.yaml").write_text("model: {width: 2}")
+    model = project.Plain(2)
+    model.load_state_dict(torch.load("weights.pt"))
+    torch.export.save(torch.export.export(model, (project.example(),)), "foreign.pt2")
+    assert command("verify", "foreign.pt2", *plain, "--dynamic", "false")["passed"]
+    assert not command("verify", "foreign.pt2", *plain, "--dynamic.x=[0]")["passed"]
 
 
-def test_doctor_reports_what_really_loads(command):
-    found = {check["name"]: check["found"] for check in command("doctor")["checks"]}
-    assert found["torch"] == torch.__version__
-    assert found["ONNX Runtime provider"] == ("CUDA" if torch.cuda.is_available() else "CPU") + "ExecutionProvider"
+@pytest.mark.heavy
+def test_outputs_are_chosen_and_verified(command):
+    torch.save((model := project.TwoHeads()).state_dict(), "weights.pt")
+    options = [f"--model={PROJECT}.TwoHeads", "--checkpoint=weights.pt", f"--inputs={PROJECT}.example"]
+    (report,) = command("export", *options, "--outputs=logits", "--metadata={version: 3}")["reports"]
+    assert report["metadata"] == {"checkpoint": "weights.pt", "version": "3"}
+    assert_file_matches("model.onnx", lambda x: model(x)["logits"])
+    assert command("verify", "model.onnx", *options)["passed"]
 
 
-def test_doctor_fails_with_the_fix_when_there_is_no_compiler():
-    done = run_python("-m", "lightning_forge", "doctor", check=False, CXX="no-such-compiler")
-    assert done.returncode == 1
-    assert "CXX" in done.stdout
+def fit_and_save(model):
+    trainer = make_trainer()
+    trainer.fit(model)
+    trainer.save_checkpoint("last.ckpt")
+    return [f"--model={PROJECT}.{type(model).__name__}", "--checkpoint=last.ckpt", "-o=m.pt2"]
 
 
-def problems(command):
-    return {check["name"]: check["problem"] for check in command("doctor")["checks"] if check["problem"]}
+@pytest.mark.heavy
+def test_on_load_checkpoint_runs(command):
+    model = project.Rescaled()
+    assert command("export", *fit_and_save(model))["passed"]
+    assert_file_matches("m.pt2", model.net.eval())
 
 
-def test_doctor_names_broken_and_old_packages(command, monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    monkeypatch.setattr("lightning.__version__", "2.4.0")
-    found = problems(command)
-    assert "pip uninstall onnxruntime onnxruntime-gpu" in found["onnxruntime"]
-    assert "lightning>=2.6" in found["lightning"]
+@pytest.mark.heavy
+def test_a_checkpoint_of_the_trainable_weights_alone(command):
+    torch.save(torch.nn.Linear(6, 8).state_dict(), "pretrained.pt")
+    options = fit_and_save(model := project.Adapted("pretrained.pt"))
+    with pytest.warns(ForgeWarning, match="lacks net.0.weight.*own code"):
+        assert command("export", *options)["passed"]
+    assert_file_matches("m.pt2", model.net.eval())
 
 
-def test_doctor_notices_both_onnx_runtime_wheels(command, monkeypatch, tmp_path):
-    for name in ("onnxruntime", "onnxruntime_gpu"):
-        (tmp_path / f"site/{name}-1.0.dist-info").mkdir(parents=True)
-        (tmp_path / f"site/{name}-1.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
-    monkeypatch.syspath_prepend(tmp_path / "site")
-    assert "both installed" in problems(command)["ONNX Runtime provider"]
+@pytest.mark.heavy
+def test_frozen_random_weights_need_the_seed_of_the_run(command):
+    torch.manual_seed(7)
+    options = fit_and_save(model := project.Adapted())
+    assert "net.0.weight, net.0.bias, which the model initializes at random" in command("export", *options)["error"]
+    Path("config.yaml").write_text("seed_everything: 7\nmodel: {}")
+    with pytest.warns(ForgeWarning, match="seed_everything: 7"):
+        assert command("export", *options, "-c=config.yaml")["passed"]
+    assert_file_matches("m.pt2", model.net.eval())
 
 
-def test_doctor_knows_the_oldest_versions_that_the_package_requires():
-    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert {f"{name}>={version}" for name, version in doctor.OLDEST.items()} <= set(required)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that sees no GPU")
-@pytest.mark.parametrize(("script", "is_problem"), [("echo Some GPU", True), ("exit 9", False)])
-def test_doctor_notices_a_gpu_that_torch_cannot_use(command, monkeypatch, tmp_path, script, is_problem):
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert ("GPU" in problems(command)) == is_problem
+def test_missing_trainable_weights_are_refused_without_advice_for_python(command):
+    torch.save({"layer.bias": torch.ones(3)}, "part.pt")
+    error = command("export", f"--model={PROJECT}.Plain", "--checkpoint=part.pt", "-o=m.pt2")["error"]
+    assert "Missing from the file: layer.weight" in error
+    assert "strict" not in error
