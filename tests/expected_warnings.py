@@ -1,5 +1,7 @@
 """Warnings fail tests, except these, which other libraries issue about themselves or about tiny test runs."""
 
+import importlib.util
+
 IGNORED = [
     # Lightning's advice for real runs.
     "ignore:.*does not have many workers",
@@ -10,8 +12,10 @@ IGNORED = [
     "ignore:.*defined a `validation_step` but have no `val_dataloader`",
     # Lightning uses a pytree class that torch has deprecated.
     "ignore:.*isinstance.treespec, LeafSpec",
-    # LightningCLI calls what jsonargparse has deprecated.
-    "ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning",
     # Inductor and other libraries call TorchScript when they are imported.
     "ignore:`torch.jit.script(_method)?` is deprecated",
 ]
+
+if importlib.util.find_spec("jsonargparse"):
+    # LightningCLI calls what jsonargparse has deprecated.
+    IGNORED.append("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")

@@ -11,9 +11,13 @@ ROOT = Path(__file__).parent.parent
 
 
 def make_trainer(*callbacks, namespace=pl, **arguments):
-    """A real Trainer that is quiet, runs one epoch on the CPU and writes nothing unless asked."""
+    """A real Trainer that is quiet, runs one epoch and writes nothing unless asked.
+
+    It runs on the CPU, or where the `accelerator` fixture says.
+    """
     defaults = {
-        "accelerator": "cpu",
+        "accelerator": os.environ.get("TEST_ACCELERATOR", "cpu"),
+        "devices": 1,
         "max_epochs": 1,
         "logger": False,
         "enable_checkpointing": False,

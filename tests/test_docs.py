@@ -10,14 +10,20 @@ import pytest
 
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::UserWarning:torch")
+@pytest.mark.heavy
+@pytest.mark.filterwarnings(
+    "ignore::UserWarning:lightning",
+    "ignore::UserWarning:torch",
+    "ignore:.*not faster in int8",
+    "ignore:Compiled steps run at",
+)
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_examples_run(page, monkeypatch):
     source = Path(f"page_{page.stem.replace('-', '_')}.py").absolute()

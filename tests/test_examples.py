@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from lightning.pytorch.cli import LightningCLI
 
+from lightning_forge import ExportReport
 from tests.helpers import ROOT, run_python
 
 EXAMPLES = ROOT / "examples"
@@ -17,12 +18,18 @@ def run(name, *arguments):
     return done.stdout + done.stderr
 
 
+@pytest.mark.inductor
 def test_digits_reach_95_percent_through_the_exported_file():
+    pytest.importorskip("sklearn")
     output = run("digits", "fit", "--config", EXAMPLES / "digits.yaml")
     assert float(re.search(r"Test accuracy of .*digits.onnx: ([\d.]+)%", output)[1]) >= 95
+    report = ExportReport.load("outputs/digits.onnx")
+    of_model, of_file = report.metrics["val_acc"]
+    assert (report.quantization.startswith("int8"), abs(of_model - of_file) <= 0.01) == (True, True)
 
 
 @pytest.mark.parametrize("name", ["digits", "gpt_sharded"])
+@pytest.mark.heavy
 def test_print_config_round_trips(name, monkeypatch, capsys):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr("sys.argv", [name])
@@ -52,3 +59,8 @@ def test_the_longer_examples_end_in_a_verified_file(name, arguments, path):
     output = run(name, *arguments)
     assert all(report in output for report in ("MetaInit", "Compile (inductor)", "Export"))
     assert Path("outputs", path).exists()
+
+
+@pytest.mark.slow
+def test_lora_on_two_ranks_generates_what_it_learnt():
+    assert "Generated: The forge is lit at dawn" in run("lora_sharded")

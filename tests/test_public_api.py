@@ -1,8 +1,11 @@
-"""What has been released keeps working. Add to `public_api.txt`; never change or remove what it lists."""
+"""What has been released keeps working. `public_api.txt` lists today's names, and `released/` those of each release."""
 
 import dataclasses
 import inspect
+import itertools
 from pathlib import Path
+
+import pytest
 
 import lightning_forge
 from tests.helpers import ROOT, run_python
@@ -26,7 +29,7 @@ def describe(name, value):
     elif issubclass(value, BaseException):
         yield f"{name} < {value.__base__.__name__}"
     elif dataclasses.is_dataclass(value):
-        yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
+        yield from (f"{name}.{field.name}" for field in dataclasses.fields(value) if field.name[0] != "_")
     else:
         yield f"{name}{call_of(value.__init__) if is_ours(value.__init__) else ''}"
         own = (member for member in vars(value) if member.startswith(("forge_", "from_")))
@@ -39,6 +42,22 @@ def surface():
 
 def test_names_and_signatures():
     assert surface() == PINNED.read_text().splitlines()
+
+
+def parameters(line):
+    """Return the name in a line of a listing, and each of its parameters as it is written."""
+    name, _, rest = line.partition("(")
+    return name, rest.removesuffix(")").split(", ") if rest else []
+
+
+@pytest.mark.parametrize("release", sorted(PINNED.with_name("released").glob("*.txt")), ids=lambda path: path.stem)
+def test_what_a_release_had_is_still_there(release):
+    today = dict(map(parameters, surface()))
+    for name, released in map(parameters, release.read_text().splitlines()):
+        positional = list(itertools.takewhile(lambda parameter: not parameter.startswith("*"), released))
+        assert today[name][: len(positional)] == positional, name
+        keywords = [parameter for parameter in released if not parameter.startswith("*")]
+        assert set(keywords) <= set(today[name]), name
 
 
 def test_every_name_is_in_the_reference_and_has_a_docstring():
@@ -67,5 +86,6 @@ print("clean")
 """
 
 
+@pytest.mark.heavy
 def test_importing_changes_nothing_and_loads_no_runtime():
     assert run_python("-c", IMPORT).stdout.strip().endswith("clean")

@@ -33,7 +33,7 @@ def unswapped(layer):
     return None
 
 
-# A value other than the default for every argument, as it would be typed.
+# A value for every argument, as it would be typed. It is the default only where another would contradict the rest.
 TYPED = {
     "MetaInit": {"init": "fast", "weights": "s3://bucket/a b.ckpt", "strict": "false", "on_tensor": f"{__name__}.keep"},
     "Compile": {
@@ -49,6 +49,7 @@ TYPED = {
         "cache_dir": "s3://bucket/cache",
         "check": "true",
         "on_unsupported": "warn",
+        "measure": "20",
     },
     "Export": {
         "path": "[~/modèle 1.onnx, s3://bucket/model.ts]",
@@ -66,6 +67,12 @@ TYPED = {
         "on_failure": "warn",
         "script": "head",
         "check_inputs": f"{__name__}.examples",
+        "outputs": "{output: scores}",
+        "metadata": "{owner: vision, run: '7'}",
+        "format": "null",
+        "quantize": "null",
+        "generate": "false",
+        "validate": "{val_acc: 0.01}",
     },
 }
 
@@ -133,10 +140,15 @@ def test_every_argument_is_explained_in_help(name, capsys):
         ("Export", "tolerance", ["0.001", "1e-3", "1.0e-3", "1E-3"]),
         ("Export", "path", ["a.onnx", "[a.onnx]"]),
         ("Export", "submodules", ["head", "[head]"]),
+        ("Export", "outputs", ["logits", "[logits]", "{logits: logits}"]),
+        ("Export", "quantize", ["int8", "INT8"]),
+        ("Export", "generate", ["true", "True"]),
+        ("Export", "validate", ["true", "{}"]),
         ("Compile", "regions", ["head", "[head]"]),
         ("Compile", "exclude", ["torch.nn.Tanh", "[torch.nn.Tanh]"]),
     ],
 )
+@pytest.mark.heavy
 def test_spellings_of_one_value(name, argument, spellings):
     first, *others = (parsed(name, way(name, {argument: each})) for each in spellings for way in (as_flags, as_file))
     assert first != settings_of(CALLBACKS[name]())
@@ -162,6 +174,7 @@ def test_a_typo_names_the_nearest_value(name, argument, typo, meant):
         parsed(name, as_file(name, {argument: typo}))
 
 
+@pytest.mark.heavy
 def test_awkward_paths_and_the_saved_config(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     folder = "~/not yet/größe 模型"

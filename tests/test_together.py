@@ -17,6 +17,8 @@ from torch import nn
 from lightning_forge import Compile, Export, MetaInit, is_compiled, is_meta_init
 from tests.helpers import make_trainer, run_python
 
+pytestmark = pytest.mark.heavy
+
 DATA = torch.utils.data.TensorDataset(
     torch.randn(22, 6, generator=torch.Generator().manual_seed(1)),
     torch.randint(3, (22,), generator=torch.Generator().manual_seed(2)),
@@ -98,6 +100,7 @@ def test_every_order_is_bit_identical_to_no_callbacks(order):
     assert_onnx_is(expected)
 
 
+@pytest.mark.slow
 def test_inductor_agrees_within_float_tolerance():
     without_dropout = partial(Classifier, dropout=0.0, batch_size=11)
     callbacks = three("model.onnx", backend="inductor")
