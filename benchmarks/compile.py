@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,11 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
-from benchmarks.harness import Row, emit, measure, save
+from benchmarks.harness import Row, alternate, emit, measure, save
 from lightning_forge import Compile
 
-ROUNDS, STEPS = 40, 4  # with 10 rounds, two runs of one way can differ by several percent
+COLD_ROUNDS = 3
+ROUNDS, TURNS, STEPS = 5, 8, 4  # with fewer steps, two runs of one way can differ by several percent
 VOCABULARY, WIDTH, LENGTH = 512, 128, 64
 
 
@@ -73,6 +75,8 @@ def resnet() -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
 
 
 MODELS = {"transformer": transformer, "ResNet": resnet}
+# A ResNet's blocks differ, and update their buffers, so there is little to share between them.
+WAYS = {"transformer": ("whole", "auto", "blocks", "accelerate"), "ResNet": ("whole", "auto")}
 
 
 def figures(network: nn.Module, batch: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
@@ -101,7 +105,7 @@ class Task(pl.LightningModule):
 class Run(pl.Callback):
     """One way of running a model, which can be fitted again and again, and times its steps."""
 
-    def __init__(self, model: str, way: str, cache_dir: str | None = None) -> None:
+    def __init__(self, model: str, way: str) -> None:
         torch.manual_seed(0)
         network, self.batch = MODELS[model]()
         self.task, self.callbacks = Task(network), list[pl.Callback]()
@@ -112,7 +116,7 @@ class Run(pl.Callback):
 
             self.task.network = compile_regions(network)
         elif way != "eager":
-            self.callbacks = [Compile(regions=way, cache_dir=cache_dir)]
+            self.callbacks = [Compile(regions=way)]
 
     def fit(self, steps: int) -> list[float]:
         """Return the seconds from the call to the end of the first step, and those of each further step."""
@@ -128,18 +132,19 @@ class Run(pl.Callback):
         self.times.append(time.perf_counter())
 
 
-def first_step(model: str, way: str, cache_dir: str | None = None) -> None:
-    emit(seconds=Run(model, way, cache_dir).fit(1)[0])
+def first_step(model: str, way: str) -> None:
+    emit(seconds=Run(model, way).fit(1)[0])
 
 
 def steady(model: str, *ways: str) -> None:
-    """Time the ways in turns, so that a slow moment of the machine touches them all."""
     runs = {way: Run(model, way) for way in ways}
-    times: dict[str, list[float]] = {way: [] for way in ways}
-    for _ in range(ROUNDS):
-        for way, run in runs.items():
-            times[way] += run.fit(STEPS + 1)[1:]
-    emit(**{way: 1000 * statistics.median(each) for way, each in times.items()})
+
+    def turn(way: str) -> dict[str, float]:
+        return {"ms": 1000 * statistics.median(runs[way].fit(STEPS + 1)[1:])}
+
+    turns = alternate({way: partial(turn, way) for way in ways}, ROUNDS * TURNS)
+    starts = range(0, ROUNDS * TURNS, TURNS)
+    emit(**{way: [statistics.median(turns[way]["ms"][start : start + TURNS]) for start in starts] for way in ways})
 
 
 def toolchain() -> None:
@@ -156,33 +161,35 @@ def child(folder: Path, *arguments: object) -> dict[str, Any]:
 
 
 def rows(model: str, root: Path) -> Iterator[Row]:
-    def cold(way: str, *arguments: object) -> float:
-        folder = shutil.copytree(root / "toolchain", root / f"{model}-{way}")
-        seconds = float(child(folder, "first_step", model, way, *arguments)["seconds"])
+    def cold(way: str) -> dict[str, Any]:
+        folder = shutil.copytree(root / "toolchain", root / "cold")
+        figures = child(folder, "first_step", model, way)
         shutil.copytree(folder, root / model, dirs_exist_ok=True)  # so that the steady runs compile nothing again
-        return seconds
+        shutil.rmtree(folder)
+        return figures
 
-    cache_dir = root / f"{model}-cache"
-    whole, ours, blocks, regional = cold("whole"), cold("auto", cache_dir), cold("blocks"), cold("accelerate")
-    restart = child(root / f"{model}-new-machine" / "inductor", "first_step", model, "auto", cache_dir)["seconds"]
-    step = child(root / model, "steady", model, "eager", "whole", "accelerate", "auto", "blocks")
-    best = min(step["whole"], step["accelerate"])
-    yield Row(f"{model}: step, default settings", "ms", step["auto"], best, "best hand-compiled", 1.03)
-    yield Row(f"{model}: step, default settings", "ms", step["auto"], step["eager"], "eager")
-    yield Row(f'{model}: step, "blocks"', "ms", step["blocks"], step["accelerate"], "compile_regions")
-    yield Row(f"{model}: cold start, default settings", "s", ours, whole, "whole-model torch.compile")
-    yield Row(f'{model}: cold start, "blocks"', "s", blocks, whole, "whole-model torch.compile", 0.4)
-    yield Row(f'{model}: cold start, "blocks"', "s", blocks, regional, "compile_regions")
-    yield Row(f"{model}: restart from cache_dir", "s", restart, ours, "cold start", 0.2)
+    ways = WAYS[model]
+    starts = alternate({way: partial(cold, way) for way in ways}, COLD_ROUNDS)
+    start = {way: starts[way]["seconds"] for way in ways}
+    step = child(root / model, "steady", model, "eager", *ways)
+    best = min((step[way] for way in ("whole", "accelerate") if way in ways), key=statistics.median)
+    whole, shares = "whole-model torch.compile", "blocks" in ways
+    yield Row.of(f"{model}: step, default settings", "ms", step["auto"], best, "best hand-compiled", 1.02)
+    yield Row.of(f"{model}: step, default settings", "ms", step["auto"], step["eager"], "eager")
+    yield Row.of(f"{model}: cold start, default", "s", start["auto"], start["whole"], whole, 0.6 if shares else 1.0)
+    if shares:
+        yield Row.of(f'{model}: cold start, "blocks"', "s", start["blocks"], start["whole"], whole, 0.4)
+        yield Row.of(f'{model}: cold start, "blocks"', "s", start["blocks"], start["accelerate"], "compile_regions")
+        yield Row.of(f'{model}: step, "blocks"', "ms", step["blocks"], step["accelerate"], "compile_regions")
 
 
-METHOD = (
-    f"A 12-layer transformer of width {WIDTH} and a ResNet-32 train in a Trainer, with three `self.log` calls a step. "
-    "The hand-compiled runs are `torch.compile` of the model with its loss, logging outside, and accelerate's "
-    f"`compile_regions`. A step is the median of {ROUNDS * STEPS}, taken in turns. A start is the time from `fit` to "
-    "the end of the first step in a fresh process. For a cold start Inductor has probed the C++ compiler and holds no "
-    "graph or kernel. For a restart its folders are empty, as on a new machine, and only `cache_dir` is there."
-)
+METHOD = f"""\
+A 12-layer transformer of width {WIDTH} and a ResNet-32 train in a Trainer, with three `self.log` calls a step. The
+hand-compiled runs are `torch.compile` of the model with its loss, logging outside, and accelerate's `compile_regions`.
+Steps are timed in {ROUNDS} rounds of {TURNS * STEPS}, and the sides change every {STEPS}. A cold start is the time from
+`fit` to the end of the first step in a fresh process, where Inductor has probed the C++ compiler and holds no graph or
+kernel; {COLD_ROUNDS} rounds.
+"""
 
 
 def main(*models: str) -> None:

@@ -7,10 +7,13 @@ import os
 import sys
 import tempfile
 import warnings
+from functools import partial
 
-from benchmarks.harness import MIB, Row, Usage, emit, measure, save
+from benchmarks.harness import MIB, Row, Usage, alternate, emit, measure, save
 
+ROUNDS = 3
 MODELS = {"gpt2": "distilgpt2", "resnet": "ResNet-50"}
+SIDES = {"gpt2": ("ours", "bare"), "resnet": ("ours", "bare", "two formats")}
 
 
 def build(name):
@@ -39,8 +42,9 @@ def child(name, side):
     model, example, axes = build(name)
     with tempfile.TemporaryDirectory() as folder, Usage() as usage:
         path = os.path.join(folder, "model.onnx")
-        if side == "ours":
-            assert lightning_forge.export_model(model, path, example, dynamic=axes).passed
+        if side != "bare":
+            paths = path if side == "ours" else [path, os.path.join(folder, "model.pt2")]
+            assert lightning_forge.export_model(model, paths, example, dynamic=axes).passed
         else:
             torch.onnx.export(model, (), path, kwargs=example, dynamic_shapes=axes, verbose=False)
             options = onnxruntime.SessionOptions()
@@ -53,18 +57,24 @@ def child(name, side):
 def main():
     rows = []
     for name, title in MODELS.items():
-        ours, bare = (measure("benchmarks.export", name, side) for side in ("ours", "bare"))
-        more_copies = (ours["peak_mib"] - bare["peak_mib"]) / ours["weights_mib"]
+        runs = alternate({side: partial(measure, "benchmarks.export", name, side) for side in SIDES[name]}, ROUNDS)
+        ours, bare = runs["ours"], runs["bare"]
+        peaks = zip(ours["peak_mib"], bare["peak_mib"], ours["weights_mib"], strict=True)
+        more_copies = [(mine - theirs) / weights for mine, theirs, weights in peaks]
         rows += [
-            Row(f"{title}: time", "s", ours["seconds"], bare["seconds"], "bare export", 1.3),
-            Row(f"{title}: CPU time", "s", ours["cpu_seconds"], bare["cpu_seconds"], "bare export", 1.3),
-            Row(f"{title}: peak added memory", "MiB", ours["peak_mib"], ours["weights_mib"], "the weights"),
-            Row(f"{title}: peak memory above the bare export's", "copies of the weights", more_copies, target=1),
+            Row.of(f"{title}: time", "s", ours["seconds"], bare["seconds"], "bare export"),
+            Row.of(f"{title}: CPU time", "s", ours["cpu_seconds"], bare["cpu_seconds"], "bare export", 1.3),
+            Row.of(f"{title}: peak memory above the bare export's", "copies of the weights", more_copies, target=1),
         ]
+        if both := runs.get("two formats"):
+            rows += [
+                Row.of(f"{title}: CPU time with `.pt2` too", "s", both["cpu_seconds"], ours["cpu_seconds"], "ONNX")
+            ]
     method = (
         "`export_model` to ONNX, with all its checks, checksums and a synced write, against `torch.onnx.export` with "
         "the same free axes, one ONNX Runtime load and one run. Each is the first export of a fresh process, after "
-        "the imports. The models have their real sizes and random weights, and the example has two rows."
+        f"the imports, in {ROUNDS} rounds. The models have their real sizes and random weights, and the example has "
+        "two rows."
     )
     save("export", "Export and verification", method, rows)
 

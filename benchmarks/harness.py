@@ -6,11 +6,12 @@ import json
 import os
 import platform
 import re
+import statistics
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,7 +27,8 @@ _MARK = "RESULT "
 class Row:
     """One figure of ours beside a peer's.
 
-    `target` bounds `ours / peer`, or `ours` itself where there is no peer.
+    `target` bounds `ours / peer`, or `ours` itself where there is no peer. `spread` is the least and the greatest
+    value of that figure in one round.
     """
 
     name: str
@@ -35,6 +37,22 @@ class Row:
     peer: float | None = None
     peer_name: str = ""
     target: float | None = None
+    spread: Sequence[float] = ()
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        unit: str,
+        ours: Sequence[float],
+        peer: Sequence[float] = (),
+        peer_name: str = "",
+        target: float | None = None,
+    ) -> Self:
+        """Make a row of medians from the figures of each round."""
+        rounds = [mine / theirs for mine, theirs in zip(ours, peer, strict=True)] if peer else ours
+        of_peer = statistics.median(peer) if peer else None
+        return cls(name, unit, statistics.median(ours), of_peer, peer_name, target, (min(rounds), max(rounds)))
 
     @property
     def figure(self) -> float:
@@ -76,6 +94,16 @@ class Usage:
         return {"seconds": self.seconds, "cpu_seconds": self.cpu_seconds, "peak_mib": self.peak_mib}
 
 
+def alternate(sides: Mapping[str, Callable[[], Mapping[str, float]]], rounds: int) -> dict[str, dict[str, list[float]]]:
+    """Run the sides in turns, so that a slow moment of the machine touches them all, and list each one's figures."""
+    runs: dict[str, dict[str, list[float]]] = {name: {} for name in sides}
+    for number in range(rounds):
+        for name in reversed(list(sides)) if number % 2 else sides:
+            for figure, value in sides[name]().items():
+                runs[name].setdefault(figure, []).append(value)
+    return runs
+
+
 def emit(**figures: Any) -> None:
     """In a child process: hand figures to `measure`."""
     print(f"\n{_MARK}{json.dumps(figures)}", flush=True)
@@ -97,7 +125,8 @@ def save(name: str, title: str, method: str, rows: Iterable[Row]) -> None:
     for row in listed:
         peer = f" / {row.peer:.4g} ({row.peer_name}) = {row.figure:.3f}" if row.peer else ""
         verdict = {None: "", True: f"  met (<= {row.target})", False: f"  MISSED (<= {row.target})"}[row.met]
-        print(f"{row.name}: {row.ours:.4g} {row.unit}{peer}{verdict}")
+        spread = " ({:.3g} to {:.3g})".format(*row.spread) if row.spread else ""
+        print(f"{row.name}: {row.ours:.4g} {row.unit}{peer}{spread}{verdict}")
     result = {"title": title, "method": method, "machine": _machine(), "rows": list(map(dataclasses.asdict, listed))}
     RESULTS.mkdir(exist_ok=True)
     (RESULTS / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")

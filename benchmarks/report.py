@@ -7,24 +7,38 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness import RESULTS, ROOT, Row
 
-ORDER = ("resume", "meta_init", "compile", "export", "export_overhead", "sharding")
+ORDER = (
+    "resume",
+    "meta_init",
+    "pretrained",
+    "compile",
+    "export",
+    "export_overhead",
+    "quantization",
+    "generation",
+    "aoti",
+    "sharding",
+)
 INTRODUCTION = """\
 # Benchmarks
 
 `make bench` measures everything here and rewrites this page. Each figure stands beside a peer measured in the same run;
-lower is better. All of it ran on the CPU: **there are no GPU figures.**
+lower is better. Where there are rounds, the sides take turns, a figure is their median, and the spread is the lowest
+and the highest ratio of one round. Rows without a spread are measured once. All of it ran on the CPU; see
+[GPUs](gpu.md).
 
 ![Each figure as a ratio to its peer, with its target](benchmarks.svg)
 """
 
 
 def table(rows: list[Row]) -> str:
-    lines = ["| | Ours | Peer | Ratio | Target |", "|---|---|---|---|---|"]
+    lines = ["| | Ours | Peer | Ratio | Spread | Target |", "|---|---|---|---|---|---|"]
     for row in rows:
         peer, ratio = (f"{row.peer:.4g} {row.unit}, {row.peer_name}", f"{row.figure:.2f}") if row.peer else ("", "")
         target = "" if row.target is None else f"{row.target:g}" if row.peer else f"{row.target:g} {row.unit}"
         target += {None: "", True: ", met", False: ", **missed**"}[row.met]
-        lines.append(f"| {row.name} | {row.ours:.4g} {row.unit} | {peer} | {ratio} | {target} |")
+        spread = "{:.2f} to {:.2f}".format(*row.spread) if row.spread else ""
+        lines.append(f"| {row.name} | {row.ours:.4g} {row.unit} | {peer} | {ratio} | {spread} | {target} |")
     return "\n".join(lines)
 
 
