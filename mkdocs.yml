@@ -27,15 +27,27 @@ plugins:
             heading_level: 3
             merge_init_into_class: true
             separate_signature: true
+            docstring_options:
+              warn_missing_types: false
 nav:
   - Quick start: index.md
+  - Guides:
+      - Speed up a model that you have: guides/speed-up.md
+      - Fine-tune with LoRA on FSDP2: guides/lora.md
+      - Ship a validated int8 classifier: guides/int8.md
+      - Use a library's module: guides/library.md
   - MetaInit: meta-init.md
   - Compile: compile.md
   - Export:
       - In a Trainer: export-callback.md
-      - Files and verification: export.md
+      - Inputs and verification: export.md
+      - Formats: formats.md
+      - Quantization: quantization.md
+      - Generation: generation.md
       - Fused layers: fused-layers.md
   - Strategies: strategies.md
+  - GPUs: gpu.md
+  - Other libraries: libraries.md
   - Command line: command-line.md
   - Coming from other tools: migration.md
   - Troubleshooting: troubleshooting.md

@@ -1,4 +1,4 @@
-"""Classify scikit-learn's digits with LightningCLI, and score the exported file on images it has not seen.
+"""Classify scikit-learn's digits with LightningCLI, and score the exported int8 file on images it has not seen.
 
 python digits.py fit --config digits.yaml
 """
@@ -21,12 +21,17 @@ class Digits(L.LightningDataModule):
         self.batch_size = batch_size
         digits = load_digits()
         images, labels = torch.tensor(digits.images / 16).float().unsqueeze(1), torch.tensor(digits.target)
-        train, test = train_test_split(range(len(labels)), test_size=0.2, stratify=digits.target, random_state=0)
+        rest, test = train_test_split(range(len(labels)), test_size=0.2, stratify=digits.target, random_state=0)
+        train, validation = train_test_split(rest, test_size=0.15, stratify=digits.target[rest], random_state=0)
         self.train = TensorDataset(images[train], labels[train])
+        self.validation = TensorDataset(images[validation], labels[validation])
         self.test = TensorDataset(images[test], labels[test])
 
     def train_dataloader(self) -> DataLoader:
         return DataLoader(self.train, self.batch_size, shuffle=True, drop_last=True)
+
+    def val_dataloader(self) -> DataLoader:
+        return DataLoader(self.validation, len(self.validation))
 
 
 class Classifier(L.LightningModule):
@@ -57,6 +62,10 @@ class Classifier(L.LightningModule):
         loss = nn.functional.cross_entropy(self(images), labels)
         self.log("loss", loss, prog_bar=True)
         return loss
+
+    def validation_step(self, batch: list[torch.Tensor], batch_idx: int) -> None:
+        images, labels = batch
+        self.log("val_acc", (self(images).argmax(1) == labels).float().mean(), prog_bar=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), self.hparams.learning_rate)

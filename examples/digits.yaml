@@ -17,5 +17,6 @@ trainer:
     - class_path: lightning_forge.Export
       init_args:
         path: outputs/digits.onnx
-        dtype: float32
-        tolerance: 1e-4
+        quantize: int8
+        validate:
+          val_acc: 0.01

@@ -1,8 +1,12 @@
-"""Fine-tune distilgpt2 on Python's own documentation, and export it. Downloads the model (350 MB) once."""
+"""Fine-tune distilgpt2 on Python's own documentation, export it with a key-value cache, and generate from the file.
+
+Downloads the model (350 MB) once.
+"""
 
 from pydoc_data.topics import topics
 
 import lightning as L
+import numpy as np
 import onnxruntime
 import torch
 from torch.utils.data import DataLoader
@@ -34,6 +38,20 @@ class Finetuner(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), 5e-5)
 
 
+def generate(path: str, prompt: list[int], count: int) -> list[int]:
+    """Continue a prompt greedily. This needs ONNX Runtime alone."""
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    cache = {
+        value.name: np.zeros((1, value.shape[1], 0, value.shape[3]), np.float32) for value in session.get_inputs()[2:]
+    }
+    tokens, new = list(prompt), prompt
+    for _ in range(count):
+        logits, *present = session.run(None, {"input_ids": [new], "attention_mask": [[1] * len(tokens)], **cache})
+        cache, new = dict(zip(cache, present, strict=True)), [int(logits.argmax())]
+        tokens += new
+    return tokens
+
+
 if __name__ == "__main__":
     L.seed_everything(0)
     tokenizer = AutoTokenizer.from_pretrained(NAME)
@@ -41,13 +59,8 @@ if __name__ == "__main__":
     windows = tokens.unfold(0, 33, 32)
 
     path = "outputs/distilgpt2.onnx"
-    callbacks = [MetaInit(), Compile(), Export(path)]
+    callbacks = [MetaInit(), Compile(), Export(path, generate=True)]
     trainer = L.Trainer(max_steps=20, devices=1, logger=False, enable_checkpointing=False, callbacks=callbacks)
     trainer.fit(Finetuner(), DataLoader(windows, batch_size=4, shuffle=True, drop_last=True))
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    text = windows[0, :32].tolist()
-    for _ in range(30):
-        (logits,) = session.run(None, {"input_ids": [text[-32:]]})
-        text.append(int(logits[0, -1].argmax()))
-    print(tokenizer.decode(text))
+    print(tokenizer.decode(generate(path, tokenizer("A class definition is").input_ids, 48)))
