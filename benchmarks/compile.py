@@ -171,13 +171,14 @@ def rows(model: str, root: Path) -> Iterator[Row]:
     ways = WAYS[model]
     starts = alternate({way: partial(cold, way) for way in ways}, COLD_ROUNDS)
     start = {way: starts[way]["seconds"] for way in ways}
-    step = child(root / model, "steady", model, "eager", *ways)
-    best = min((step[way] for way in ("whole", "accelerate") if way in ways), key=statistics.median)
     whole, shares = "whole-model torch.compile", "blocks" in ways
+    step = child(root / model, "steady", model, "eager", *ways, *(["steps"] if shares else []))
+    best = min((step[way] for way in ("whole", "accelerate") if way in ways), key=statistics.median)
     yield Row.of(f"{model}: step, default settings", "ms", step["auto"], best, "best hand-compiled", 1.02)
     yield Row.of(f"{model}: step, default settings", "ms", step["auto"], step["eager"], "eager")
     yield Row.of(f"{model}: cold start, default", "s", start["auto"], start["whole"], whole, 0.6 if shares else 1.0)
     if shares:
+        yield Row.of(f'{model}: step, "steps"', "ms", step["steps"], best, "best hand-compiled")
         yield Row.of(f'{model}: cold start, "blocks"', "s", start["blocks"], start["whole"], whole, 0.4)
         yield Row.of(f'{model}: cold start, "blocks"', "s", start["blocks"], start["accelerate"], "compile_regions")
         yield Row.of(f'{model}: step, "blocks"', "ms", step["blocks"], step["accelerate"], "compile_regions")

@@ -24,6 +24,7 @@ from lightning_forge.exporter import (
     ExportSettings,
     check_destination,
     check_example,
+    check_packages,
     check_paths,
     format_of,
     needs_batches,
@@ -77,7 +78,11 @@ def run(
         tasks = _tasks(run_config, folder, config, path, given, is_export=is_export)
     folder = folder or (config and run_folder.run_of(config))
     for task in tasks:  # before the model is built, which may take minutes
-        check_destination(task.paths, task.settings) if is_export else _check_exists(task)
+        if is_export:
+            check_packages(task.paths, task.settings)
+            check_destination(task.paths, task.settings)
+        else:
+            _check_exists(task)
     checkpoints = [_checkpoint(checkpoint, task, folder, run_config) for task in tasks]
 
     reports: list[ExportReport] = []

@@ -27,6 +27,7 @@ from lightning_forge.exporter import (
     ExportSettings,
     Preflight,
     check_destination,
+    check_packages,
     diagnostics,
     run_export,
     run_preflight,
@@ -97,10 +98,15 @@ class ExportRun:
             self._best_keeper()
 
     def check_files(self) -> None:
-        """Raise if a package, a writable folder or the checkpoint to export is missing."""
+        """Raise if a package, a writable folder or the checkpoint to export is missing.
+
+        A resumed run leaves the packages to `preflight`, which it may skip.
+        """
 
         def check() -> None:
             with _as_export_error():
+                if self.trainer.ckpt_path is None:
+                    check_packages(self.paths, self.settings)
                 check_destination(self.paths, self.settings)
                 if self.settings.weights is not None and not self._exists_or_is_expected(self.settings.weights):
                     raise ExportError(
@@ -140,6 +146,7 @@ class ExportRun:
 
         @_as_export_error()
         def work(plain: Any) -> Preflight | NotFitted:
+            check_packages(self.paths, self.settings)
             try:
                 return run_preflight(self._request(plain, is_training=True))
             except (StepError, ExampleError) as error:

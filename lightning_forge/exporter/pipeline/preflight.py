@@ -39,13 +39,19 @@ class Preflight:
         return "\n  ".join([f"the preflight {outcome}{' in part' if self.skipped else ''}.", *self.skipped])
 
 
+def check_packages(paths: Sequence[str], settings: ExportSettings) -> None:
+    """Raise `ExportError` if a format needs a package that cannot be imported. Those of ONNX take seconds."""
+    for path in paths:
+        import_format(format_of(path, settings.format))
+
+
 def check_destination(paths: Sequence[str], settings: ExportSettings) -> None:
-    """Raise `ExportError` if a package is missing, a path cannot be written or a required GPU cannot be used."""
+    """Raise `ExportError` if a path cannot be written or a required GPU cannot be used."""
     wanted = devices.DeviceRequest.choose(settings.device, nn.Module(), None)
     for path in output_paths(paths, settings):
-        file_format = import_format(format_of(path, settings.format))
         publishing.check_path(path)
-        if wanted.required and (problem := file_format.device_problem(wanted.device)):
+        name = format_of(path, settings.format)
+        if wanted.required and (problem := import_format(name).device_problem(wanted.device)):
             wanted.fall_back(devices.DeviceError(problem))
 
 

@@ -6,20 +6,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 
 from lightning_forge import Export, ExportError, ForgeWarning
 from lightning_forge.callbacks.export.preflight_marker import fingerprint
+from lightning_forge.exporter.formats import registry
 from tests.callbacks.export_models import Branching, Classifier, assert_file_matches, loader
 from tests.helpers import make_trainer, run_python
 
 CHECKPOINT = "checkpoints/run.ckpt"
 
 
-def fit(model, *, resume=False, **settings):
-    callbacks = Export("model.pt2", **settings), ModelCheckpoint("checkpoints", "run", enable_version_counter=False)
-    trainer = make_trainer(*callbacks, enable_checkpointing=True, max_epochs=1 + resume)
+def fit(model, *others, path="model.pt2", resume=False, **settings):
+    callbacks = Export(path, **settings), ModelCheckpoint("checkpoints", "run", enable_version_counter=False)
+    trainer = make_trainer(*callbacks, *others, enable_checkpointing=True, max_epochs=1 + resume)
     trainer.fit(model, loader(), ckpt_path=CHECKPOINT if resume else None)
 
 
@@ -39,6 +40,33 @@ def test_only_a_resumed_run_of_the_same_model_skips_it(caplog):
     printed = caplog.text
     assert ("the preflight is skipped" in printed, "running the preflight" in printed) == (True, False)
     assert_file_matches("model.pt2", model.eval())
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore:Checkpoint directory")
+def test_a_run_that_skips_it_imports_the_format_only_after_training(monkeypatch):
+    fit(Classifier(), path="model.onnx")
+    module, imported = f"{registry.__package__}.onnx", []
+    monkeypatch.setattr(sys.modules[registry.__package__], "onnx", sys.modules[module])
+    monkeypatch.delitem(sys.modules, module)
+    watch = LambdaCallback(on_train_end=lambda *_: imported.append(module in sys.modules))
+    fit(model := Classifier(), watch, path="model.onnx", resume=True)
+    assert imported == [False]
+    assert_file_matches("model.onnx", model.eval())
+
+
+@pytest.mark.filterwarnings("ignore:Checkpoint directory")
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_missing_package_is_found_before_the_first_step(monkeypatch, resume):
+    if resume:
+        trainer = make_trainer(max_epochs=1)
+        trainer.fit(Classifier(), loader())
+        trainer.save_checkpoint(CHECKPOINT)
+    monkeypatch.setitem(sys.modules, f"{registry.__package__}.onnx", None)
+    steps = []
+    with pytest.raises(ExportError, match=r"(?s)needs a package that cannot be imported.*first optimizer step"):
+        fit(Classifier(), LambdaCallback(on_train_batch_end=lambda *_: steps.append(1)), path="m.onnx", resume=resume)
+    assert not steps
 
 
 @pytest.mark.heavy
