@@ -18,7 +18,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from benchmarks.harness import Row, alternate, emit, measure, save
 from benchmarks.llamas import LLAMA_100M
 
-ROUNDS = 3
+ROUNDS = 9
 WAYS = ("expert", "ours", "all three", "eager")
 METHOD = f"""\
 A 100M-parameter fp32 Llama of 8 layers resumes with `ckpt_path=` in a new process, and takes one SGD step on 2 x 64
