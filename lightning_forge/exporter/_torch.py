@@ -52,6 +52,11 @@ def backend_flags_unfrozen() -> Any:
     return torch.backends.__allow_nonbracketed_mutation()
 
 
+def zeros_if_fake(tensor: Tensor) -> Tensor:
+    """Return `tensor`, or real zeros like it if it has no data."""
+    return torch.zeros(tensor.shape, dtype=tensor.dtype) if is_fake(tensor) else tensor
+
+
 def is_fake(tensor: Tensor) -> bool:
     """Whether `tensor` was made in a `fake_mode`."""
     return isinstance(tensor, FakeTensor)

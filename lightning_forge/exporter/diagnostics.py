@@ -110,6 +110,12 @@ def causes(error: BaseException) -> list[BaseException]:
     return chain
 
 
+def clear_frames(error: BaseException) -> None:
+    """Drop the local variables that `error` and its causes keep alive, so that keeping it holds no tensors."""
+    for cause in causes(error):
+        traceback.clear_frames(cause.__traceback__)
+
+
 def origin(error: BaseException) -> tuple[SourceLocation, ...]:
     """Return the model's lines at which `error` was raised."""
     for cause in causes(error)[::-1]:

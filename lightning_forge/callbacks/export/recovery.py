@@ -11,7 +11,7 @@ import torch
 
 from lightning_forge.callbacks._lightning import overrides
 from lightning_forge.common import sandbox
-from lightning_forge.common.files import atomic_write, resolve
+from lightning_forge.common.files import atomic_write, remove_if_possible, resolve
 from lightning_forge.exporter._torch import no_collectives
 
 logger = logging.getLogger(__name__)
@@ -67,11 +67,7 @@ class RecoveryCheckpoint:
     def discard(self) -> None:
         """Delete the checkpoint."""
         if self.path is not None:
-            filesystem, inner = resolve(self.path)
-            try:
-                filesystem.rm_file(inner)
-            except OSError:
-                logger.debug("%s could not be deleted.", self.path, exc_info=True)
+            remove_if_possible(*resolve(self.path))
 
     def _content(self) -> dict[str, Any]:
         """Return what `load_from_checkpoint` needs, of the module and of the data module."""

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from lightning_forge.common import trees
-from lightning_forge.errors import ExportError
 from lightning_forge.exporter import _torch
 from lightning_forge.exporter.calls import Call
 from lightning_forge.exporter.generation import huggingface, prompts
@@ -20,7 +19,7 @@ from lightning_forge.exporter.generation.huggingface import GenerativeModel
 from lightning_forge.exporter.inputs.axes import DynamicAxes, Group
 from lightning_forge.exporter.model.huggingface_cache import CROSS, PAST, PRESENT
 from lightning_forge.exporter.model.interface import Interface, Tensors
-from lightning_forge.exporter.model.reference import ExampleError, ReferenceModel
+from lightning_forge.exporter.model.reference import ReferenceModel
 from lightning_forge.exporter.model.targets import Target
 from lightning_forge.exporter.tracing.constraints import Sizes
 from lightning_forge.exporter.verification import determinism
@@ -111,7 +110,7 @@ def build_suite(
         sizes[f"one token after {cached}"] = {BATCH: 1, NEW: 1, CACHED: cached}
     inputs = {label: graph.inputs(chosen) for label, chosen in sizes.items()}
     cases = [
-        TestCase(label, tensors, _outputs(reference, interface, tensors, label), Expectation.MUST_RUN)
+        TestCase(label, tensors, reference.require(interface, tensors, label), Expectation.MUST_RUN)
         for label, tensors in inputs.items()
     ]
     return TestSuite(
@@ -132,20 +131,8 @@ def run(
 ) -> Tensors:
     """Return `function(submodule, **arguments)` as the reference computes it. With fake weights that is zeros."""
     interface = CacheInterface(_target(reference, path, "", function), arguments)
-    outputs = _outputs(reference, interface, interface.tensors, "a prompt")
-    return {
-        name.removesuffix("_out"): torch.zeros(output.shape, dtype=output.dtype) if _torch.is_fake(output) else output
-        for name, output in outputs.items()
-    }
-
-
-def _outputs(reference: ReferenceModel, interface: Interface, tensors: Tensors, label: str) -> Tensors:
-    try:
-        return reference.run(interface, tensors)
-    except ExportError:
-        raise
-    except Exception as error:
-        raise ExampleError(interface.target, label, error) from error
+    outputs = reference.require(interface, interface.tensors, "a prompt")
+    return {name.removesuffix("_out"): _torch.zeros_if_fake(output) for name, output in outputs.items()}
 
 
 def _target(reference: ReferenceModel, path: str, key: str, function: Callable[..., Tensors]) -> Target:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from lightning_forge.common import sandbox, trees
@@ -183,8 +182,4 @@ def _first_calls(reference: ReferenceModel, targets: list[Target], whole: Interf
             pass
         except Exception as error:
             raise ExampleError(whole.target, f"`{argument}`", error) from error
-    return {key: call.map(_with_data) for key, call in calls.items()}
-
-
-def _with_data(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.zeros(tensor.shape, dtype=tensor.dtype) if _torch.is_fake(tensor) else tensor
+    return {key: call.map(_torch.zeros_if_fake) for key, call in calls.items()}

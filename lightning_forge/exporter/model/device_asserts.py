@@ -42,6 +42,11 @@ class NoDeviceAsserts(_torch.TorchDispatchMode):
         return func(*args, **kwargs)
 
 
+def no_device_asserts(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Raise on a wrong value before it reaches a GPU. The CPU raises by itself."""
+    return contextlib.nullcontext() if device.type == "cpu" else NoDeviceAsserts()  # type: ignore[no-untyped-call]
+
+
 def _accepts_any_values(func: Any, name: str) -> bool:
     if func.namespace not in ("aten", "torchvision"):  # an extension's operator may launch its kernel on any tensor
         return True

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -17,7 +16,7 @@ from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices, diagnostics
 from lightning_forge.exporter.model import precision
 from lightning_forge.exporter.model.borrowing import BorrowedModel
-from lightning_forge.exporter.model.device_asserts import NoDeviceAsserts
+from lightning_forge.exporter.model.device_asserts import no_device_asserts
 from lightning_forge.exporter.model.interface import Interface, Tensors, copy_to
 from lightning_forge.exporter.model.memory import is_out_of_memory
 
@@ -83,11 +82,19 @@ class ReferenceModel:
         with sandbox.scratch(self.module):
             return self.call(interface, tensors, left_out)
 
+    def require(self, interface: Interface, tensors: Tensors, label: str, left_out: list[str] | None = None) -> Tensors:
+        """Like `run`, for inputs that must be valid: raises `ExampleError` with their `label` if the model raises."""
+        try:
+            return self.run(interface, tensors, left_out)
+        except ExportError:
+            raise
+        except Exception as error:
+            raise ExampleError(interface.target, label, error) from error
+
     def attempt(self, interface: Interface, tensors: Tensors) -> Tensors | None:
         """Like `run`, for inputs that may be invalid: None if the model raises on them."""
-        guard = contextlib.nullcontext() if self.device.type == "cpu" else NoDeviceAsserts()  # type: ignore[no-untyped-call]
         try:
-            with sandbox.scratch(self.module), guard:
+            with sandbox.scratch(self.module), no_device_asserts(self.device):
                 return self.call(interface, tensors)
         except Exception as error:
             if is_out_of_memory(error):  # which says nothing about the inputs
@@ -141,8 +148,7 @@ def with_best_reference(
                     elif not isinstance(error, ExampleError):
                         raise
                     _log.debug("The model did not run in %s on %s.", reference.accuracy, device, exc_info=True)
-                    for cause_of_error in diagnostics.causes(error):  # whose frames hold the device's memory
-                        traceback.clear_frames(cause_of_error.__traceback__)
+                    diagnostics.clear_frames(error)  # which hold the device's memory
                     errors.append(error)
                 finally:
                     devices.release(device)

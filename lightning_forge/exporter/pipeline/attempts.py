@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import logging
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -102,8 +101,7 @@ class Attempts:
             if not is_ours and not self._is_gpu_fault(error):
                 raise
             _log.debug("An attempt to export failed.", exc_info=True)
-            for cause in diagnostics.causes(error):  # whose frames hold a copy of the model
-                traceback.clear_frames(cause.__traceback__)
+            diagnostics.clear_frames(error)  # which hold a copy of the model
             self._outcome = error
 
     def result(self) -> Draft:

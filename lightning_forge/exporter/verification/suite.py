@@ -16,7 +16,7 @@ from lightning_forge.exporter.inputs.axis_inference import AxisInference, Inferr
 from lightning_forge.exporter.inputs.examples import Examples
 from lightning_forge.exporter.model import precision
 from lightning_forge.exporter.model.interface import Interface, Tensors
-from lightning_forge.exporter.model.reference import ExampleError, ReferenceModel
+from lightning_forge.exporter.model.reference import ReferenceModel
 from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.verification import determinism
 from lightning_forge.exporter.verification.cases import CaseMaker, Expectation, TestCase
@@ -149,12 +149,7 @@ def _example(reference: ReferenceModel, interface: Interface) -> tuple[TestCase,
 def _required(
     reference: ReferenceModel, interface: Interface, label: str, tensors: Tensors, left_out: list[str] | None = None
 ) -> TestCase:
-    try:
-        return TestCase(label, tensors, reference.run(interface, tensors, left_out), Expectation.MUST_RUN)
-    except ExportError:
-        raise
-    except Exception as error:
-        raise ExampleError(interface.target, label, error) from error
+    return TestCase(label, tensors, reference.require(interface, tensors, label, left_out), Expectation.MUST_RUN)
 
 
 def _rows(axes: DynamicAxes, tensors: Tensors) -> int:

@@ -135,7 +135,7 @@ class Replay:
         return storages
 
 
-def _laid_out(value: Tensor, output: NodeOutput, taken: set[int] | frozenset[int] = frozenset()) -> UntypedStorage:
+def _laid_out(value: Tensor, output: NodeOutput, taken: set[int]) -> UntypedStorage:
     """The storage of `value` if it has the recorded layout and belongs to nothing else, or a copy that does."""
     storage, layout = value.untyped_storage(), output.layout
     fits = (value.dtype, value.storage_offset(), value.stride()) == (layout.dtype, layout.offset, layout.stride)

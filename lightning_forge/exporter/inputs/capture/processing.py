@@ -13,6 +13,7 @@ from lightning_forge.exporter.calls import Call
 from lightning_forge.exporter.inputs.capture.recording import MethodPath, StopReplay
 from lightning_forge.exporter.inputs.capture.replay import Replayer
 from lightning_forge.exporter.inputs.capture.sampling import Sample
+from lightning_forge.exporter.model.device_asserts import no_device_asserts
 from lightning_forge.exporter.model.targets import Target
 
 _VALUES_TRIED = 64
@@ -115,7 +116,7 @@ def _replay_prediction(replayer: Replayer, target: Target, sample: Sample) -> _P
     (batch,) = sample.batch.args
     for candidate in (batch, *(batch[:1] if isinstance(batch, list | tuple) else ())):
         prediction = _Prediction()
-        with replayer.attempt(), replayer.checking_indices():
+        with replayer.attempt(), no_device_asserts(replayer.device):
             owner = replayer.module.get_submodule(target.owner_name)
             Interceptor(owner, target.method, prediction.around_target).install()
             with prediction:

@@ -5,7 +5,6 @@ import logging
 import re
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ from lightning_forge.exporter.calls import Call
 from lightning_forge.exporter.inputs.capture.recording import StopReplay
 from lightning_forge.exporter.inputs.capture.sampling import Step
 from lightning_forge.exporter.model import precision
-from lightning_forge.exporter.model.device_asserts import NoDeviceAsserts
+from lightning_forge.exporter.model.device_asserts import no_device_asserts
 from lightning_forge.exporter.model.memory import is_out_of_memory
 from lightning_forge.exporter.model.targets import Target
 from lightning_forge.exporter.swaps import Swaps, portable_layers
@@ -77,17 +76,13 @@ class Replayer:
         """Return the tensors that a call gives, or None if it raises. The call may be one that no step has made."""
         # Under mixed precision the weights are float32, and some kernels run only because of autocast.
         for autocast in (False, True) if self.device.type == "cuda" and self._dtype == torch.float32 else (False,):
-            with self.attempt(), self.checking_indices(), contextlib.ExitStack() as stack:
+            with self.attempt(), no_device_asserts(self.device), contextlib.ExitStack() as stack:
                 stack.enter_context(sandbox.generators_rewound(self.module))  # so that two calls can be compared
                 if autocast:
                     stack.enter_context(torch.autocast("cuda", torch.bfloat16))
                 result = target.invoke(self.module.get_submodule(target.owner_name), self._on_device(call))
                 return [tensor for _, tensor in trees.tensors(result)]
         return None
-
-    def checking_indices(self) -> contextlib.AbstractContextManager[Any]:
-        """Raise on a wrong index before it reaches a GPU, where it would end the process's use of the device."""
-        return contextlib.nullcontext() if self.device.type == "cpu" else NoDeviceAsserts()  # type: ignore[no-untyped-call]
 
     def _on_device(self, call: Call) -> Call:
         """Return a copy of `call` on the device. What autocast or sharding made half gets the model's dtype."""
