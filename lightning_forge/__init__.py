@@ -5,7 +5,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+from lightning_forge._version import __version__ as __version__
 
 
 def _started_as_command() -> bool:

@@ -44,6 +44,10 @@ def test_names_and_signatures():
     assert surface() == PINNED.read_text().splitlines()
 
 
+# Each has an upgrade step in the changelog.
+NEW_DEFAULTS = {"check=False": "check=None"}
+
+
 def parameters(line):
     """Return the name in a line of a listing, and each of its parameters as it is written."""
     name, _, rest = line.partition("(")
@@ -56,7 +60,7 @@ def test_what_a_release_had_is_still_there(release):
     for name, released in map(parameters, release.read_text().splitlines()):
         positional = list(itertools.takewhile(lambda parameter: not parameter.startswith("*"), released))
         assert today[name][: len(positional)] == positional, name
-        keywords = [parameter for parameter in released if not parameter.startswith("*")]
+        keywords = [NEW_DEFAULTS.get(parameter, parameter) for parameter in released if not parameter.startswith("*")]
         assert set(keywords) <= set(today[name]), name
 
 

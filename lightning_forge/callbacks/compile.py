@@ -1,37 +1,41 @@
 """The `Compile` callback."""
 
-import contextlib
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import lightning.pytorch as pl
+import torch
 from torch import nn
 from typing_extensions import override
 
 from lightning_forge.callbacks.base import ForgeCallback
 from lightning_forge.common.compiled import CompiledWrapper, reinstall, strip_methods, uninstall, wrappers_of
-from lightning_forge.common.console import above_progress_bar
+from lightning_forge.common.console import warn
 from lightning_forge.compiler import (
     CompileReport,
     CompileSession,
     CompileSettings,
+    Coverage,
     StepTimer,
     check_toolchain,
     compile_settings,
     could_be_fused,
     install,
+    is_disabled,
     refuse_or_warn,
-    require_regions,
     select_regions,
 )
-from lightning_forge.errors import CompileError, ForgeWarning, StrategyError
+from lightning_forge.errors import CompileError, StrategyError
 from lightning_forge.strategies import StrategyAdapter
 
 _LARGE_SHARE = 0.1  # of a step, for an optimizer
+_SMALL_SHARE = 0.5  # of a step's work, for the part that is compiled
+_WATCHED_BATCHES = 2
+_STEPS = {"train": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
+_NOTHING = "Nothing was compiled, and the model runs eagerly."
 F = TypeVar("F", bound=Callable[..., None])
 
 
@@ -47,22 +51,23 @@ def _noting_keywords(constructor: F) -> F:
 
 
 class Compile(ForgeCallback):
-    """Run the LightningModule through `torch.compile` during each stage, and leave it as it was afterwards.
+    """Run the LightningModule's networks through `torch.compile` during each stage, and leave it as it was afterwards.
 
     Args:
         enabled: When false, the callback does nothing.
         backend: A registered name such as `inductor` or `aot_eager`, an import path, or a function.
         mode: An Inductor mode, such as `reduce-overhead` or `max-autotune`.
-        fullgraph: Raise on a graph break.
+        fullgraph: Raise on a graph break, instead of running that method eagerly around its compiled submodules.
         dynamic: True makes sizes symbolic from the start, false never, and None once they have changed.
         options: The backend's options. Under Inductor they are applied on top of `mode`.
-        regions: What to compile: `steps`, `blocks` (each repeated block, sharing graphs), or a list of submodule
-            names, globs and classes. `auto` is `steps` with each repeated block compiled once inside the step's graph,
-            and `blocks` under a sharded strategy.
+        regions: What to compile. `auto` leaves the steps as plain Python and compiles the networks that they call:
+            block by block where large repeated blocks hold most of the work, and under a sharded strategy. The others
+            are `steps`, `blocks` (each repeated block), and a list of submodule names, globs and classes.
         exclude: Submodules to keep eager, as names, globs or classes.
         compiler: A function to call in place of `torch.compile`, or its import path.
         cache_dir: A folder or fsspec URL that keeps compiled code for later runs. It holds code: trust it.
-        check: On the first batch, raise if the loss, gradients, state or logged values differ from eager.
+        check: Each new graph is compared with eager on its first call, and one that differs runs eagerly, with a
+            warning. True raises instead, and false compares nothing.
         on_unsupported: `error`, or `warn` to run eagerly where the platform or the strategy cannot compile.
         measure: Run this many training steps eagerly first, and report the speed-up and when compiling pays off.
 
@@ -76,6 +81,8 @@ class Compile(ForgeCallback):
     _timer: StepTimer | None = None
     _announced: frozenset[str] = frozenset()
     _has_begun = False  # the stage's first batch
+    _coverage: Coverage | None = None  # during the stage's first batches
+    _logged: dict[str, float] | None = None
     _without_gradient: tuple[nn.Parameter, ...] = ()
 
     @_noting_keywords
@@ -92,7 +99,7 @@ class Compile(ForgeCallback):
         exclude: str | list[str | type[nn.Module]] | type[nn.Module] | tuple[()] = (),
         compiler: str | Callable[..., Any] | None = None,
         cache_dir: str | Path | None = None,
-        check: bool = False,
+        check: bool | None = None,
         on_unsupported: str = "error",
         measure: int = 0,
     ) -> None:
@@ -128,6 +135,7 @@ class Compile(ForgeCallback):
             "_model": None,
             "_session": None,
             "_adopted": None,
+            "_coverage": None,
             "_earlier_wrappers": None,
             "_ready": False,
         }
@@ -168,7 +176,7 @@ class Compile(ForgeCallback):
         if not settings.enabled:
             return
         if self._session is None or self._session.settings != settings:
-            self._session, self._announced = CompileSession(settings), frozenset()
+            self._session, self._announced = CompileSession(settings, is_of_a_stage=True), frozenset()
             self._timer = StepTimer(settings.measure, strategy.device) if settings.measure else None
         with strategy.sync_errors():
             self._session.open_cache(trainer.local_rank)
@@ -182,20 +190,21 @@ class Compile(ForgeCallback):
         settings, strategy = self._session.settings, StrategyAdapter(trainer.strategy)
         # Blocks that a strategy asks for may be missing. That ends in a warning, not in an error.
         chosen_by_user = self.settings.regions == settings.regions and not strategy.is_sharded
-        targets = (require_regions if chosen_by_user else select_regions)(pl_module, settings)
-        self._session.closed, self._session.sync_errors = False, strategy.sync_errors
-        install(targets, self._session)
-        self._batches, self._has_begun = 0, False
+        selection = select_regions(pl_module, settings, needs_blocks=chosen_by_user)
+        self._session.closed = False
+        self._session.recorder.update(choice=selection.reason)
+        install(selection.regions, self._session)
+        self._batches, self._has_begun, self._logged, self._coverage = 0, False, None, Coverage(pl_module)
 
     def _stop(self, pl_module: pl.LightningModule) -> CompileReport | None:
         """Put the model back as it was, and return the report if it had been compiled."""
         if self._session is None or self._earlier_wrappers is None:
             return None
-        self._session.closed, self._session.sync_errors = True, contextlib.nullcontext
+        self._session.closed, self._coverage = True, None
         uninstall(wrappers_of(pl_module))
         reinstall(self._earlier_wrappers)
         self._earlier_wrappers = None
-        self.report = self._session.report()
+        self.report = self._session.recorder.report
         return self.report
 
     def _before_batch(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
@@ -206,11 +215,14 @@ class Compile(ForgeCallback):
             self._has_begun = True
             StrategyAdapter(trainer.strategy).keep_signal_handlers_untraced()
         timer = self._timer if trainer.training else None
-        self._session.closed = timer is not None and timer.wants_eager
         stage = "validate" if trainer.sanity_checking else getattr(trainer.state.stage, "value", "")
+        is_eager = is_disabled(getattr(trainer.lightning_module, _STEPS[stage]))
+        self._session.closed = is_eager or (timer is not None and timer.wants_eager)
         if not self._session.closed and stage not in self._announced:
             self._announced |= {stage}
             self._print(trainer, f"Compile: compiling for the first {stage} batch, which can take minutes.")
+        if self._session.settings.uses_cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         if timer is not None:
             timer.start_step()
 
@@ -220,7 +232,7 @@ class Compile(ForgeCallback):
             self._timer.start_optimizer()
 
     def _time_step(self, trainer: pl.Trainer, session: CompileSession, timer: StepTimer) -> None:
-        seconds = session.report().compile_seconds
+        seconds = session.recorder.report.compile_seconds
         timer.end_step(has_compiled=self.report is None or seconds != self.report.compile_seconds)
         if not timer.is_done:
             return
@@ -230,7 +242,7 @@ class Compile(ForgeCallback):
             share = f"{figures['optimizer_share']:.0%}"
             self._print(trainer, f"Compile: the optimizer takes {share} of a step. Try its `fused=True` option.")
         if figures["speedup"] < 1 and trainer.is_global_zero:
-            _warn(
+            warn(
                 f"Compiled steps run at {figures['speedup']:.2f}x eager's speed. Look for graph breaks in "
                 "`Compile.report`, try other `regions`, or set `enabled=False`."
             )
@@ -242,15 +254,24 @@ class Compile(ForgeCallback):
         if self._timer is not None and trainer.training:
             self._time_step(trainer, self._session, self._timer)
         self._session.save_cache()
-        if (report := self._session.report()) is not self.report or not self._batches:
-            self.report = report
+        if self._coverage is not None and not self._session.closed:
+            self._watch(trainer, self._session, self._coverage)
+        self.report = self._session.recorder.report
+        if (scalars := self.report.scalars()) != self._logged:
+            self._logged = scalars
             for logger in trainer.loggers:
-                logger.log_metrics(report.scalars(), step=trainer.global_step)
-        self._batches += not self._session.closed
-        if (
-            self._batches == 2 and not self._session.closed
-        ):  # a step that cannot be traced has its submodules compiled in the second batch
-            _warn_if_nothing(trainer, self._session)
+                logger.log_metrics(scalars, step=trainer.global_step)
+
+    def _watch(self, trainer: pl.Trainer, session: CompileSession, coverage: Coverage) -> None:
+        """After each of a stage's first batches, see how much of the step has run compiled."""
+        self._batches += 1
+        if session.settings.regions == "auto" and not session.settings.exclude and coverage.extend(session):
+            self._batches = 1  # what that has found is compiled in the next batch
+        if trainer.training:
+            session.recorder.update(compiled_share=coverage.compiled_share())
+        if self._batches == _WATCHED_BATCHES:
+            self._coverage = None
+            _warn_if_little(trainer, session)
 
     on_fit_start = on_validation_start = on_test_start = on_predict_start = _start
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _before_batch
@@ -263,6 +284,8 @@ class Compile(ForgeCallback):
 
     @override
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._coverage is not None:
+            self._coverage.note_gradients()
         # A new gradient lies in the CUDA graph's memory, which the next replay overwrites. Later ones are added to it.
         parameters, self._without_gradient = self._without_gradient, ()
         for parameter in parameters:
@@ -274,8 +297,8 @@ class Compile(ForgeCallback):
         if (report := self._stop(pl_module)) is not None and self._session is not None:
             self._session.save_cache()
             self._print(trainer, report)
-            if self._batches == 1:
-                _warn_if_nothing(trainer, self._session)
+            if 0 < self._batches < _WATCHED_BATCHES:
+                _warn_if_little(trainer, self._session)
 
     @override
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
@@ -288,22 +311,20 @@ def _may_keep_gradients(trainer: pl.Trainer, module: pl.LightningModule) -> bool
     return trainer.accumulate_grad_batches > 1 or not module.automatic_optimization or zeroes_itself
 
 
-def _warn_if_nothing(trainer: pl.Trainer, session: CompileSession) -> None:
-    report, settings = session.report(), session.settings
-    if report.graphs or session.recorder.warned or not trainer.is_global_zero:
+def _warn_if_little(trainer: pl.Trainer, session: CompileSession) -> None:
+    report, settings = session.recorder.report, session.settings
+    if session.recorder.warned or not trainer.is_global_zero:
         return
-    if report.compiled:
-        cause = (
-            f"Dynamo found no tensor operations that it could trace in {', '.join(report.compiled[:3])}. Look for "
-            "`torch.compiler.disable`, `torch.compiler.set_stance` and the TORCH_COMPILE_DISABLE variable."
-        )
+    share = 1 if report.compiled_share is None or trainer.state.fn != "fit" else report.compiled_share
+    is_users_choice = settings.exclude or not isinstance(settings.regions, str)
+    if report.compiled and (share >= _SMALL_SHARE or is_users_choice):
+        return
+    if report.fallbacks:
+        first = (*report.graph_breaks, *report.fallbacks)[0]
+        cause = f"`Compile.report` lists the causes, of which the first is {first}"
     elif settings.regions == "blocks":
-        cause = "No repeated blocks were found, or none was called. Name the submodules to compile in `regions`."
+        cause = "The repeated blocks are few, or are not called. Name the submodules to compile in `regions`."
     else:
-        cause = f"Nothing that `regions={settings.regions!r}` selects was called, or all of it is excluded or disabled."
-    _warn(f"Nothing was compiled, and the model runs eagerly. {cause}")
-
-
-def _warn(message: str) -> None:
-    with above_progress_bar():
-        warnings.warn(message, ForgeWarning, stacklevel=2)
+        cause = f"What `regions={settings.regions!r}` selects is not called, or is excluded or disabled."
+    amount = f"Only {share:.0%} of the training step's work is compiled." if report.compiled else _NOTHING
+    warn(f"{amount} {cause}")

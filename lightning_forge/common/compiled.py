@@ -1,13 +1,14 @@
 """Recognising and undoing every form that a compiled module takes."""
 
 import contextlib
+import copy
 import inspect
+import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
-from torch._dynamo.eval_frame import DisableContext, OptimizedModule
 
 from lightning_forge.common.edits import ABSENT, Edit, applied, apply
 from lightning_forge.common.methods import MethodWrapper
@@ -16,12 +17,37 @@ _WRAPPER_MARKS = ("_is_torch_compile", "_compile_kwargs")  # set on the wrapper,
 
 
 class CompiledWrapper(MethodWrapper):
-    """A method wrapper that this package's compiler has installed."""
+    """A method wrapper that this package's compiler has installed.
+
+    Attributes:
+        is_copied: Whether a deep copy or a pickle of its module has it too.
+    """
+
+    is_copied = False
+
+
+class StateFilter(CompiledWrapper):
+    """A `__getstate__` that leaves out itself, and the wrappers that a copy or a pickle should not have.
+
+    A shallow copy shares the values in a module's `__dict__`, so a wrapper there would go on running the original.
+    """
+
+    def __call__(self) -> Any:
+        caller = sys._getframe(1)
+        state, is_shallow = self.original(self.twin_behind(caller))(), caller.f_code is copy.copy.__code__
+        if not isinstance(state, dict):
+            return state
+        plain = dict(state)
+        dropped = [
+            one for one in state.values() if isinstance(one, CompiledWrapper) and (is_shallow or not one.is_copied)
+        ]
+        apply((plain, one.name, ABSENT if one.shadowed is None else one.shadowed) for one in dropped)
+        return plain
 
 
 def is_wrapper(module: object) -> bool:
     """Whether `module` is what `torch.compile` returns for a module. `torch.compiler.disable` uses that class too."""
-    return isinstance(module, OptimizedModule) and not isinstance(module.dynamo_ctx, DisableContext)
+    return _is_dynamos(module) and type(vars(module)["dynamo_ctx"]).__name__ != "DisableContext"
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -81,9 +107,14 @@ def uncompiled(module: nn.Module) -> Iterator[nn.Module]:
         yield module
 
 
+def _is_dynamos(module: object) -> bool:
+    """Whether `module` is an `OptimizedModule`. Importing that class would load all of Dynamo."""
+    return isinstance(module, nn.Module) and "dynamo_ctx" in vars(module) and "_orig_mod" in module._modules
+
+
 def _all_edits(module: nn.Module) -> Iterator[Edit]:
     for parent in module.modules():
-        if isinstance(parent, OptimizedModule):
+        if _is_dynamos(parent):
             continue
         yield from _method_edits(parent, ours=True)
         for name, child in parent._modules.items():

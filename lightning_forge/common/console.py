@@ -3,17 +3,26 @@
 import contextlib
 import logging
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from lightning_utilities.core import rank_zero
 from tqdm import tqdm
 
+from lightning_forge.errors import ForgeWarning
+
 
 def print_line(text: str) -> None:
     """Print `text` through the logger of Lightning's own messages, so that one log level controls both."""
     with above_progress_bar():
         rank_zero.log.info(text)
+
+
+def warn(message: str) -> None:
+    """Issue a `ForgeWarning` from the caller's line."""
+    with above_progress_bar():
+        warnings.warn(message, ForgeWarning, stacklevel=2)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,11 @@ from typing import Any, Self
 
 import torch
 
+# The functions of torch and of `copy` that call a method on behalf of an object, with their name for that object.
+_CALLERS = {"copy": "x", "deepcopy": "x"} | dict.fromkeys(
+    ("Module._call_impl", "Module._call_impl.<locals>.inner", "Module._slow_forward"), "self"
+)
+
 
 class MethodWrapper:
     """Base of the callables that take the place of the method `name` of `owner`.
@@ -37,20 +42,34 @@ class MethodWrapper:
             vars(self.owner)[self.name] = self.shadowed
         return True
 
-    def original(self) -> Callable[..., Any]:
-        """Return the method as the owner would have it without this wrapper."""
+    def original(self, twin: Any = None) -> Callable[..., Any]:
+        """Return the method as the owner, or a shallow copy of it, would have it without this wrapper."""
         if self.shadowed is not None:
             return self.shadowed  # type: ignore[no-any-return]
-        member = inspect.getattr_static(type(self.owner), self.name, None)
+        owner = self.owner if twin is None else twin
+        member = inspect.getattr_static(type(owner), self.name, None)
         if member is None:
-            return self.owner.__getattr__(self.name)  # type: ignore[no-any-return]
-        return member.__get__(self.owner) if hasattr(member, "__get__") else member  # type: ignore[no-any-return]
+            return owner.__getattr__(self.name)  # type: ignore[no-any-return]
+        return member.__get__(owner) if hasattr(member, "__get__") else member  # type: ignore[no-any-return]
+
+    def twin_behind(self, caller: types.FrameType) -> Any:
+        """Return the object that `caller` calls the wrapper for, if that only has a copy of the owner's `__dict__`."""
+        name = _CALLERS.get(caller.f_code.co_qualname)
+        found = name and caller.f_locals.get(name)
+        is_other = found is not self.owner and type(found) is type(self.owner)
+        return found if is_other and vars(found).get(self.name) is self else None
 
     def call_original(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call `original()`, in a way that Dynamo can trace."""
         if self.shadowed is None and torch.compiler.is_dynamo_compiling():
             return getattr(type(self.owner), self.name)(self.owner, *args, **kwargs)
         return (self.original() if self.shadowed is None else self.shadowed)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """Pass for the method, as TorchScript needs. A wrapper that is being unpickled has no attributes yet."""
+        if name in ("owner", "name", "shadowed", "__deepcopy__"):
+            raise AttributeError(name)
+        return getattr(self.original(), name)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -84,11 +103,6 @@ class Interceptor(MethodWrapper):
     def uninstall(self) -> bool:
         self._around = None
         return super().uninstall()
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("owner", "name", "shadowed", "__deepcopy__"):
-            raise AttributeError(name)
-        return getattr(self.original(), name)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         if self.shadowed is None:  # the owner's copy has no attributes yet, so this finds the class's method

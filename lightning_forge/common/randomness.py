@@ -28,18 +28,27 @@ class RandomState:
     @classmethod
     def now(cls, devices: Iterable[torch.device] = ()) -> Self:
         """Read the generators, with those of `devices`."""
-        on_devices = (torch.get_device_module(device).get_rng_state(device) for device in _accelerators(devices))
-        of_torch = tuple(state.numpy().tobytes() for state in (torch.get_rng_state(), *on_devices))
+        of_torch = tuple(state.numpy().tobytes() for state in torch_states(accelerators(devices)))
         return cls(of_torch, random.getstate(), pickle.dumps(np.random.get_state()))
 
     def restore(self, devices: Iterable[torch.device] = ()) -> None:
         """Put the generators back. `devices` take the states of those that were read, in order."""
-        on_cpu, *on_devices = (torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in self.of_torch)
-        torch.set_rng_state(on_cpu)
-        for device, state in zip(_accelerators(devices), on_devices, strict=True):
-            torch.get_device_module(device).set_rng_state(state, device)
+        states = [torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in self.of_torch]
+        set_torch_states(accelerators(devices), states)
         random.setstate(self.of_python)
         np.random.set_state(pickle.loads(self.of_numpy))
+
+
+def torch_states(devices: list[torch.device]) -> list[torch.Tensor]:
+    """Return the state of the CPU's generator, and then those of `devices`, which are `accelerators`."""
+    return [torch.get_rng_state(), *(torch.get_device_module(device).get_rng_state(device) for device in devices)]
+
+
+def set_torch_states(devices: list[torch.device], states: list[torch.Tensor]) -> None:
+    """Put back what `torch_states` has returned."""
+    torch.set_rng_state(states[0])
+    for device, state in zip(devices, states[1:], strict=True):
+        torch.get_device_module(device).set_rng_state(state, device)
 
 
 @contextlib.contextmanager
@@ -78,6 +87,6 @@ def _set_state(generator: Any, state: bytes) -> None:
         generator.setstate(pickle.loads(state))
 
 
-def _accelerators(devices: Iterable[torch.device]) -> list[torch.device]:
+def accelerators(devices: Iterable[torch.device]) -> list[torch.device]:
     """Return the devices that have a generator of their own: CUDA, MPS, XPU and the like."""
     return [device for device in devices if hasattr(getattr(torch, device.type, None), "get_rng_state")]

@@ -1,53 +1,37 @@
 """Every use of torch's private compiler and autograd APIs. tests/compiler/test_torch.py fails when one changes.
 
+Names in Dynamo and Inductor are looked up on first use, so that one which torch moves breaks nothing else.
 Paths in comments are those of the upstream source that was read, in torch 2.13.
 """
 
 import contextlib
-import dataclasses
 import functools
-import inspect
-import logging
 import sys
+import threading
 import traceback
 import typing
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch._dynamo
 from torch import Tensor, fx, nn
-from torch._dynamo import convert_frame, eval_frame, exc, symbolic_convert, utils
-from torch._dynamo.variables.misc import RandomVariable
-from torch._functorch import config as aot_config
+from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, checkpoint
 
+from lightning_forge._version import __version__
 from lightning_forge.common.arguments import suggest
+from lightning_forge.common.compiled import CompiledWrapper
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-GraphBreak = (exc.Unsupported, exc.UserError)
-CompilerFailure = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
-SkipFrame = exc.SkipFrame
 # What Dynamo looks for on a backend (`_dynamo/eval_frame.py`, `_optimize`).
 BACKEND_ATTRIBUTES = ("__name__", "compiler_name", "get_compiler_config", "backend_ctx_ctor", "reset")
 KERNEL_SUFFIXES = (".so", ".pyd")
-# Part of every key in Inductor's caches. The keys know nothing of `aot_settings`, so change this whenever those do.
-_CACHE_TAG = "forge4"
-_log = logging.getLogger(__name__)
-
-# Newer releases can give each `torch.compile` call a recompile limit of its own.
-ISOLATION: dict[str, Any] = dict.fromkeys(
-    {"isolate_recompiles"} & set(inspect.signature(torch.compile).parameters), True
-)
-
-
-def inline_only(function: F) -> F:
-    """Let Dynamo trace through `function`, but never compile it as a frame of its own."""
-    eval_frame.skip_code(function.__code__)
-    return function
+# Part of every key in Inductor's caches, which know nothing of how this package prepares a graph.
+CACHE_TAG = f"forge-{__version__}"
+ENTRY_PREFIX = "forge_region_"
+_LOCK = threading.RLock()
 
 
 def is_disabled(function: object) -> bool:
@@ -57,34 +41,33 @@ def is_disabled(function: object) -> bool:
 
 def is_observed() -> bool:
     """Whether a tracer or a dispatch mode, such as a FLOP counter, is watching for eager operations."""
-    modes = _python_dispatch._get_current_dispatch_mode_stack()
-    return bool(
-        torch._C._is_tracing()
-        or torch.compiler.is_exporting()
-        or _symbolic_trace.is_fx_symbolic_tracing()
-        or any(not mode.ignore_compile_internals() for mode in modes)
-    )
+    is_traced = torch._C._is_tracing() or torch.compiler.is_exporting() or _symbolic_trace.is_fx_symbolic_tracing()
+    return is_traced or torch._C._len_torch_dispatch_stack() > 0
 
 
-def is_in_backward() -> bool:
-    """Whether autograd is running, as it is while activation checkpointing recomputes."""
-    return bool(torch._C._current_graph_task_id() != -1)
-
-
-def may_be_recomputed() -> bool:
-    """While Dynamo traces: whether the backward pass may run the current code again, as under checkpointing."""
-    tracer = symbolic_convert.InstructionTranslator.current_tx().output.current_tracer
-    return tracer.parent is not None or aot_config.activation_memory_budget < 1
-
-
-def is_in_ddp() -> bool:
-    """Whether DDP's `forward` is running. Dynamo then splits each graph at the gradient buckets."""
-    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def has_global_module_hooks() -> bool:
     """Whether `register_module_forward_hook` or one of its like is in use."""
     return bool(nn.modules.module._has_any_global_hook())
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether hooks take over what autograd saves, as under activation checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def ends_recomputation(error: BaseException) -> bool:
+    """Whether activation checkpointing raised `error` because it has all the tensors that it needs."""
+    return isinstance(error, checkpoint._StopRecomputationError)
+
+
+def active_ddp() -> Any:
+    """Return the `DistributedDataParallel` whose `forward` is running, or None."""
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module()
 
 
 def is_hook_wrapper(module: nn.Module) -> bool:
@@ -93,109 +76,202 @@ def is_hook_wrapper(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def _assigned(*settings: tuple[Any, str, Any]) -> Iterator[None]:
-    """Set attributes for a block. `config.patch` leaves a context variable behind, which adds up over a long run."""
-    before = [
-        (owner, name, (vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)))
-        for owner, name, _ in settings
-    ]
+def _assigned(owner: object, name: str, value: object) -> Iterator[None]:
+    before = vars(owner)[name]
+    setattr(owner, name, value)
     try:
-        for owner, name, value in settings:
-            setattr(owner, name, value)
         yield
     finally:
-        for owner, name, value in before:
-            setattr(owner, name, value)
+        setattr(owner, name, before)
+
+
+def compile_with(
+    compiler: Callable[..., Any], function: Callable[..., Any], wrap_backend: Callable[[Any], Any], **arguments: Any
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Return `compiler(function)`, and a function that runs the graphs which that has made but never traces.
+
+    `wrap_backend` gets the backend after `torch.compile` has bound `mode` and `options` to it.
+    """
+    from torch._dynamo import eval_frame, lookup_backend, mutation_guard
+
+    resolve, distribution = eval_frame.get_compiler_fn, torch.distributions.Distribution
+    with (
+        _LOCK,
+        _assigned(eval_frame, "get_compiler_fn", lambda name: resolve(wrap_backend(lookup_backend(name)))),
+        # The first `torch.compile` of a process turns these checks off for good (`eval_frame.py`, `TorchPatcher`).
+        _assigned(distribution, "_validate_args", distribution._validate_args),
+    ):
+        compiled = compiler(function, **arguments)
+    set_callback, of_stance = torch._C._dynamo.eval_frame.set_eval_frame, eval_frame._callback_from_stance
+
+    def look_up(*args: Any) -> Any:
+        """This is `torch._dynamo.run`, without the bookkeeping that only a trace needs."""
+        mutation_guard.GenerationTracker.generation += 1  # CUDA graphs tell one call from the next by it
+        before = set_callback(of_stance(False))
+        try:
+            return function(*args)
+        finally:
+            set_callback(before)
+
+    return compiled, look_up
+
+
+def never_trace_alone(function: Callable[..., Any]) -> None:
+    """Let a user's own `torch.compile` trace through `function`, but never start a trace in it or below it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 @contextlib.contextmanager
-def dynamo_settings(dynamic_sources: Iterable[str], *, one_graph: bool) -> Iterator[None]:
-    """Configure Dynamo for one call. Integers whose source matches a pattern are symbolic at once.
+def tracing(dynamic_sources: Iterable[str]) -> Iterator[None]:
+    """Have Dynamo make one graph or raise, for one thread at a time. Integers that match a pattern are symbolic."""
+    from torch._dynamo import config, variables
+    from torch._dynamo.variables import functions, nn_module, optimizer
 
-    With `one_graph`, a graph break or a failure raises. Without it, a function that fails to compile runs eagerly.
-    """
-    dynamo, compiler = torch._dynamo.config, torch.compiler.config
+    cached, compiler = functions.WrapperUserFunctionVariable, torch.compiler.config
+    call_cached, guard_forward = cached.call_function, nn_module.guard_to_detect_forward_monkeypatching
+
+    def guard_unless_ours(source: Any, module: nn.Module) -> None:
+        if not isinstance(vars(module).get("forward"), CompiledWrapper):
+            guard_forward(source, module)
+
+    def call_if_constant(self: Any, *args: Any) -> Any:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of the risk that is ruled out below
+            result = call_cached(self, *args)
+        if hasattr(self.wrapper_obj, "cache_info") and not result.is_python_constant():
+            break_graph("a function under `functools.lru_cache`")
+        return result
+
     with (
-        _assigned(
-            (dynamo, "allow_unspec_int_on_nn_module", True),
-            (dynamo, "skip_nnmodule_hook_guards", False),
-            (dynamo, "use_numpy_random_stream", True),  # or NumPy's draws would come from torch's generator
-            (dynamo, "suppress_errors", not one_graph),
-            (compiler, "dynamic_sources", ",".join(filter(None, [compiler.dynamic_sources, *dynamic_sources]))),
-            (compiler, "cache_key_tag", f"{compiler.cache_key_tag}{_CACHE_TAG}".replace(2 * _CACHE_TAG, _CACHE_TAG)),
-            # Dynamo copies the state of a `random.Random` into the graph, with no guard (`variables/builder.py`).
-            (RandomVariable, "is_supported_random_obj", staticmethod(lambda generator: False)),
-            (convert_frame.log, "filters", [*convert_frame.log.filters, _is_worth_printing]),
+        _LOCK,
+        config.patch(
+            allow_unspec_int_on_nn_module=True,
+            optimize_ddp=False,  # its pieces would reach the backend one by one, with no view of the whole graph
+            rewrite_assert_with_torch_assert=False,  # on a GPU, a failed assertion would end the process
+            skip_nnmodule_hook_guards=False,
+            specialize_float=True,  # Inductor freezes some symbolic floats, such as `alpha=`, with no guard
+            suppress_errors=False,
+            use_numpy_random_stream=True,  # or NumPy's draws would come from torch's generator
         ),
-        torch._dynamo.error_on_graph_break(one_graph),
+        compiler.patch(  # type: ignore[attr-defined]
+            dynamic_sources=",".join(filter(None, [compiler.dynamic_sources, *dynamic_sources])),
+            cache_key_tag=f"{compiler.cache_key_tag}{CACHE_TAG}",
+        ),
+        # Dynamo copies the state of a `random.Random` into the graph, with no guard (`variables/builder.py`).
+        _assigned(variables.misc.RandomVariable, "is_supported_random_obj", staticmethod(lambda generator: False)),
+        # Merely reading an optimizer makes it capturable (`variables/optimizer.py`).
+        _assigned(optimizer.OptimizerVariable, "__init__", lambda *args, **kwargs: break_graph("an optimizer")),
+        # It ignores the cache, and so would compute the result again in every call (`variables/functions.py`).
+        _assigned(cached, "call_function", call_if_constant),
+        # Tracing through a wrapper guards on what it holds. A guard on its identity would keep blocks from sharing.
+        _assigned(nn_module, "guard_to_detect_forward_monkeypatching", guard_unless_ours),
+        torch._dynamo.error_on_graph_break(True),
     ):
         yield
 
 
-def _is_worth_printing(record: logging.LogRecord) -> bool:
-    """Move the traceback of a suppressed error to our debug log. The user gets one warning about it."""
-    if is_suppressed := str(record.msg).startswith("WON'T CONVERT"):
-        _log.debug("%s", record.msg, exc_info=record.exc_info)
-    return not is_suppressed
+def break_graph(what: str) -> None:
+    """While Dynamo traces: end the trace, because the code uses `what`."""
+    torch._dynamo.exc.unimplemented(gb_type=f"Use of {what}", context="", explanation="it runs as Python.", hints=[])
 
 
-def aot_settings(joint_pass: Callable[..., fx.GraphModule]) -> contextlib.AbstractContextManager[None]:
-    """Configure AOTAutograd while one graph is compiled (`_functorch/config.py`)."""
-    return _assigned(
-        # Inductor applies the positions of donated buffers to subgraphs too, and so overwrites their weights
-        # (`_inductor/graph.py`, `bw_donated_idxs`). They also rule out `retain_graph=True`.
-        (aot_config, "donated_buffer", False),
-        # A backward pass that cannot be compiled then fails before the forward pass has run.
-        (aot_config, "force_non_lazy_backward_lowering", True),
-        (aot_config, "backward_pass_autocast", "off"),  # Lightning calls `backward` outside autocast
-        (
-            aot_config,
-            "joint_custom_pass",
-            joint_pass if aot_config.joint_custom_pass is None else aot_config.joint_custom_pass,
-        ),
-    )
+def is_graph_break(error: BaseException) -> bool:
+    """Whether Dynamo raised `error` for code that a graph cannot hold."""
+    exc = torch._dynamo.exc
+    return isinstance(error, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError)
 
 
-def without_buffer_reuse() -> contextlib.AbstractContextManager[None]:
-    """Keep Inductor from writing into memory that it takes to be free, while a graph with subgraphs is compiled.
+def is_from_tracing(error: BaseException) -> bool:
+    """Whether `error` arose before any graph ran: in Dynamo, or for want of one of its names."""
+    frames = traceback.extract_tb(error.__traceback__)
+    has_entered = any(frame.name.startswith(ENTRY_PREFIX) for frame in frames)
+    return not has_entered or any(frame.filename.endswith("convert_frame.py") for frame in frames)
 
-    A subgraph returns the inputs that its backward pass needs, and Inductor does not know that those are the same
-    memory (`_inductor/ir.py`, `InvokeSubgraph`).
+
+def user_stack(error: BaseException) -> list[traceback.FrameSummary]:
+    """Return where in the traced code Dynamo was when it raised `error`."""
+    return list(getattr(error, "real_stack", None) or [])
+
+
+def _translator() -> Any:
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+
+
+def has_exception_handler() -> bool:
+    """While Dynamo traces: whether the current line, or one that has called it, is in a `try` or `with` block."""
+    frame = _translator().output.current_tx
+    while frame is not None and not frame.current_instruction.exn_tab_entry:
+        frame = frame.parent
+    return frame is not None
+
+
+has_exception_handler._dynamo_marked_constant = True  # type: ignore[attr-defined]  # `assume_constant_result`
+
+
+class TraceFacts:
+    """In a backend: what Dynamo knows of the Python code behind a graph.
+
+    Attributes:
+        values_read: The expressions for all Python values that the code has read.
+        input_sources: The expression for each input of the graph.
+        draws_in_python: Whether the code calls the `random` module.
+        functions: The code of the functions that were traced.
+        changed: The classes of the Python objects that the code changes.
+        failed_guard: Why the earlier graphs did not fit, if there are any.
     """
-    from torch._inductor import config
 
-    return _assigned((config, "allow_buffer_reuse", False), (config, "inplace_buffers", False))
-
-
-def backends_wrapped(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
-    """Make `torch.compile` use `wrap(backend)`, after it has bound `mode` and `options` to the backend."""
-    resolve = eval_frame.get_compiler_fn
-    return _assigned((eval_frame, "get_compiler_fn", lambda name: resolve(wrap(torch._dynamo.lookup_backend(name)))))
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def is_first_in_trace() -> bool:
-    """While Dynamo traces: whether this is the first call of this function in the graph."""
-    marks = vars(symbolic_convert.InstructionTranslator.current_tx().output)
-    is_first, marks["forge_seen"] = "forge_seen" not in marks, True
-    return is_first
+    def __init__(self, graph: fx.GraphModule) -> None:
+        output, inputs = _translator().output, graph.graph.find_nodes(op="placeholder")
+        self.values_read = [guard.name for guard in output.guards]
+        self.input_sources = [getattr(node.meta["grapharg"].source, "name", node.name) for node in inputs]
+        self.draws_in_python = bool(output.random_calls)
+        self.functions, effects = output.tracing_context.traced_code, output.side_effects
+        existing = (one for one in effects._get_modified_vars() if one.source is not None)
+        self.changed = {one.python_type() for one in existing if not effects.is_attribute_mutation(one)}
+        self.failed_guard = torch._dynamo.utils.get_metrics_context()._metrics.get("recompile_reason")
 
 
-def traced_length(items: list[Any]) -> int | None:
-    """In a backend: how long the traced code leaves `items`, or None if it never saw it (`_dynamo/side_effects.py`)."""
-    traced = symbolic_convert.InstructionTranslator.current_tx().output.side_effects.id_to_variable.get(id(items))
-    return len(traced.items) if hasattr(traced, "items") else None  # type: ignore[union-attr]
+def recompile_limit() -> int:
+    """Return how many graphs Dynamo makes of one function."""
+    return torch._dynamo.config.recompile_limit
 
 
-def is_recompile_limit(error: BaseException) -> bool:
-    """Whether Dynamo raised `error` because it will not compile a function yet again."""
-    return "recompile limit" in str(error).partition("\n")[0]
+def counts() -> tuple[int, int, int]:
+    """Return how many traces this process has begun, and how many graphs Inductor has found in its cache and built."""
+    traces, inductor = torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER, torch._dynamo.utils.counters["inductor"]
+    return traces.total(), inductor["fxgraph_cache_hit"], inductor["fxgraph_cache_miss"]
 
 
-def graph_end() -> tuple[str, list[traceback.FrameSummary]]:
-    """In a backend: why and where Dynamo ended the graph."""
-    end: Any = symbolic_convert.InstructionTranslator.current_tx().output.compile_subgraph_reason
-    return end.reason, end.user_stack
+@contextlib.contextmanager
+def oldest_graph_first() -> Iterator[None]:
+    """Keep Dynamo from preferring a newer graph that also fits (https://github.com/pytorch/pytorch/issues/166926)."""
+    dynamo: Any = torch._C._dynamo.eval_frame
+    dynamo._set_lru_cache(False)
+    try:
+        yield
+    finally:
+        dynamo._set_lru_cache(True)
+
+
+@contextlib.contextmanager
+def backend_settings() -> Iterator[None]:
+    """Configure AOTAutograd and Inductor while one graph is compiled. The user's `options` go on top."""
+    with (
+        torch._functorch.config.patch(
+            backward_pass_autocast="off",  # Lightning calls `backward` outside autocast
+            donated_buffer=False,  # donating rules out `retain_graph=True`
+            force_non_lazy_backward_lowering=True,  # so that it fails before the forward pass has run
+        ),
+        # With eager's random numbers, a call can be compared with eager, and repeated by it.
+        torch._inductor.config.patch(fallback_random=True),
+    ):
+        yield
+
+
+def has_memory_budget() -> bool:
+    """Whether the backward pass may recompute any operation, random ones too, to save memory."""
+    return torch._functorch.config.activation_memory_budget < 1
 
 
 def example_value(node: Any) -> Any:
@@ -203,45 +279,34 @@ def example_value(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
-def was_written(value: object) -> bool:
-    """Whether a fake tensor has been changed in place."""
-    return isinstance(value, Tensor) and not value.is_inference() and value._version > 0
+def was_written(fake: Tensor, real: Tensor | None = None) -> bool:
+    """Whether a fake tensor has been changed in place. Making one like `real` can itself count as a change."""
+    if fake.is_inference() or not fake._version:
+        return False
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        return real is None or fake._version > torch._subclasses.FakeTensorMode().from_tensor(real)._version
 
 
-def subgraph_calls(graph: fx.GraphModule) -> list[tuple[Any, list[Any], Sequence[Any]]]:
-    """Return the subgraph, the fake operands and the fake results of each call of a `nested_compile_region`."""
-    calls = graph.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
-    return [
-        (getattr(graph, node.args[0].target), list(map(example_value, node.args[2:])), example_value(node))
-        for node in calls
-    ]
+def versions(tensors: list[Tensor]) -> list[int]:
+    """Return numbers that rise when the tensors are changed in place."""
+    return [tensor._version for tensor in tensors]
 
 
-class EagerInterpreter(fx.Interpreter):
-    """Runs one of Dynamo's graphs with plain autograd. The operator that calls a subgraph would compile it."""
-
-    def __init__(self, graph: fx.GraphModule) -> None:
-        super().__init__(graph)
-        self.extra_traceback = False
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is torch.ops.higher_order.invoke_subgraph:
-            return args[0](*args[2:])
-        return super().call_function(target, args, kwargs)
+def is_wrapper_subclass(tensor: Tensor) -> bool:
+    """Whether `tensor` is of a subclass that is made to be compiled, as a DTensor is."""
+    return _python_dispatch.is_traceable_wrapper_subclass(tensor)
 
 
-def tangents(joint: fx.GraphModule) -> list[fx.Node]:
-    """Return the inputs of a joint graph that hold its outputs' gradients (`_functorch/partitioners.py`)."""
-    return [node for node in joint.graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
+def is_higher_order(target: object) -> bool:
+    """Whether an operator takes graphs or kernels as arguments."""
+    return isinstance(target, torch._ops.HigherOrderOperator)
 
 
-def insert_node(graph: fx.Graph, operator: Any, args: Any, kwargs: dict[str, Any], *, backward: bool) -> fx.Node:
-    """Add a node to a joint graph, with the metadata that the partitioner reads."""
-    node = graph.call_function(operator, args, kwargs)
-    with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
-        value = operator(*fx.map_arg(args, lambda argument: argument.meta["val"]), **kwargs)
-    node.meta.update(val=value, partitioner_tag="is_backward" if backward else "is_forward")
-    return node
+def operator_library(target: object) -> str:
+    """Return the namespace of a registered operator, and the package of any other function."""
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(target).partition(".")[0]
+    return (getattr(target, "__module__", None) or "torch").partition(".")[0]
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -249,9 +314,30 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def copies_of(tensors: list[Tensor]) -> Iterable[Tensor]:
+    """Copy many small tensors with few kernels."""
+    return torch._foreach_mul(tensors, 1)
+
+
+def saved_by(node: Any) -> Iterator[Tensor]:
+    """Yield the tensors that one of torch's own autograd nodes has saved."""
+    for name in dir(node):
+        if name.startswith("_saved_") and hasattr(type(node), f"_raw{name}"):
+            with contextlib.suppress(RuntimeError):  # it has been overwritten since
+                value = getattr(node, name)
+                yield from (item for item in (value if isinstance(value, tuple) else [value]) if item is not None)
+
+
+def replace_saved(node: Any, positions: Iterable[int], copy: Callable[[Tensor], Tensor]) -> None:
+    """Have a compiled node keep copies of some of the tensors that it has saved."""
+    saved = node._raw_saved_tensors
+    for position in positions:
+        saved[position].register_hooks(copy, lambda tensor: tensor)
+
+
 def is_compiled_node(node: object) -> bool:
     """Whether an autograd node is the backward pass of a graph that AOTAutograd compiled."""
-    return type(node).__name__ == "CompiledFunctionBackward"
+    return hasattr(getattr(node, "_forward_cls", None), "compiled_bw")
 
 
 def allow_retain_graph(node: Any) -> None:
@@ -260,48 +346,30 @@ def allow_retain_graph(node: Any) -> None:
         node._forward_cls.metadata.bw_donated_idxs = []
 
 
+def running_node() -> Any:
+    """In a hook: the autograd node that it is on."""
+    return torch._C._current_autograd_node()
+
+
 def backward_keeps_graph() -> bool:
     """Whether the running backward pass has `retain_graph=True`."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
-def after_backward(function: Callable[[], None]) -> None:
-    """Call `function` when the running backward pass ends."""
-    torch.autograd.Variable._execution_engine.queue_callback(function)
-
-
-def gradient_hooks(node: object) -> dict[int, Any]:
-    """Return what `Tensor.register_hook` has put on the leaf that an autograd node accumulates into."""
-    return getattr(getattr(node, "variable", None), "_backward_hooks", None) or {}
-
-
-def eager_randomness() -> contextlib.AbstractContextManager[Any]:
-    """Make Inductor draw the numbers that eager draws. A dropout mask follows the memory layout, so that stays too."""
-    from torch._inductor import config
-
-    return config.patch(fallback_random=True, layout_optimization=False)  # type: ignore[no-any-return]
-
-
 @functools.cache
 def inductor_modes() -> dict[str, dict[str, Any]]:
     """Return the options that each `mode` stands for."""
-    from torch._inductor import list_mode_options
-
-    return list_mode_options()
+    return torch._inductor.list_mode_options()
 
 
 def inductor_options() -> list[str]:
     """Return the names that `options` takes."""
-    from torch._inductor import list_options
-
-    return [*list_options(), "guard_filter_fn"]
+    return [*torch._inductor.list_options(), "guard_filter_fn"]
 
 
 def check_inductor_options(options: dict[str, Any]) -> None:
     """Raise for an option that Inductor does not have, or a value of the wrong type."""
-    from torch._inductor import config
-
-    names = inductor_options()
+    names, config = inductor_options(), torch._inductor.config
     for name, value in options.items():
         if name not in names:
             raise ValueError(
@@ -333,7 +401,7 @@ def context_arguments(context: Any) -> dict[str, Any]:
 def dynamo_problem() -> str | None:
     """Return why Dynamo cannot run in this interpreter, if it cannot."""
     try:
-        eval_frame.check_if_dynamo_supported()
+        torch._dynamo.eval_frame.check_if_dynamo_supported()
     except RuntimeError as error:
         return str(error)
     return None
@@ -354,69 +422,6 @@ def has_triton() -> bool:
     from torch.utils import _triton
 
     return _triton.has_triton()
-
-
-@dataclasses.dataclass(frozen=True)
-class FrameRecord:
-    """One attempt by Dynamo to compile a frame, or the later compilation of its backward pass."""
-
-    compile_id: str
-    function: str
-    file: str
-    line: int
-    seconds: float
-    recompile_reason: str | None
-    failure: str | None
-    is_graph_break: bool
-    failed_at: tuple[str, int] | None
-
-
-class Activity:
-    """Reads what Dynamo has done since the last reading, from the records that it keeps for the whole process."""
-
-    def __init__(self) -> None:
-        self._last: object = None
-        self._breaks = 0
-        self._counts = (0, 0, 0)
-        self.read()
-
-    def is_new(self) -> bool:
-        """Whether there is anything to read. This is cheap enough for every step."""
-        records = utils.get_compilation_metrics()
-        return bool(records) and records[-1] is not self._last
-
-    def read(self) -> tuple[list[FrameRecord], list[tuple[str, list[traceback.FrameSummary]]], tuple[int, ...]]:
-        """Return the attempts, the graph breaks with their stacks, and the counts of graphs, cache hits and misses."""
-        records = utils.get_compilation_metrics()
-        start = next((index + 1 for index, record in enumerate(records) if record is self._last), 0)
-        reasons = utils.graph_break_reasons
-        breaks = reasons[self._breaks if self._breaks <= len(reasons) else 0 :]
-        breaks = [found for found in breaks if not found.reason.startswith("DDPOptimizer")]  # splits at the buckets
-        inductor = utils.counters["inductor"]
-        counts = utils.counters["stats"]["unique_graphs"], inductor["fxgraph_cache_hit"], inductor["fxgraph_cache_miss"]
-        added = tuple(now - before if now >= before else now for now, before in zip(counts, self._counts, strict=True))
-        self._last, self._breaks, self._counts = records[-1] if records else None, len(reasons), counts
-        return list(map(_attempt, records[start:])), [(found.reason, found.user_stack) for found in breaks], added
-
-
-def _attempt(record: Any) -> FrameRecord:
-    file, line = record.fail_user_frame_filename, record.fail_user_frame_lineno
-    return FrameRecord(
-        compile_id=str(record.compile_id),
-        function=record.co_name or "",
-        file=record.co_filename or "",
-        line=record.co_firstlineno or 0,
-        seconds=(record.duration_us or 0) / 1e6,
-        recompile_reason=record.recompile_reason,
-        failure=record.fail_reason,
-        is_graph_break=any(name in str(record.fail_type) for name in ("Unsupported", "UserError", "SkipFrame")),
-        failed_at=(file, line) if file and line else None,
-    )
-
-
-def user_stack(error: BaseException) -> list[traceback.FrameSummary]:
-    """Return where in the traced code Dynamo was when it raised `error`."""
-    return list(getattr(error, "real_stack", None) or [])
 
 
 def inductor_folder() -> Path:

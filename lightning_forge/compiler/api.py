@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from typing import Any, TypeVar, Unpack
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -10,23 +10,23 @@ from torch import nn
 from lightning_forge.common.compiled import has_compiled_parts, is_wrapper, strip, uncompiled
 from lightning_forge.compiler import _torch
 from lightning_forge.compiler.method import install, session_of
-from lightning_forge.compiler.regions import NoMatchError, Region, select_regions
+from lightning_forge.compiler.regions import select_regions
 from lightning_forge.compiler.report import CompileReport
 from lightning_forge.compiler.session import CompileSession
-from lightning_forge.compiler.settings import CompileArguments, CompileSettings
+from lightning_forge.compiler.settings import CompileSettings
 from lightning_forge.compiler.toolchain import check_toolchain
 from lightning_forge.errors import CompileError, ForgeWarning
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def compile_model(module: M, **settings: Unpack[CompileArguments]) -> M:
+def compile_model(module: M, **settings: Any) -> M:
     """Compile `module` in place, and return it. Nothing is built until it is called.
 
     The module keeps its class, hooks and `state_dict` keys, and can be pickled and copied. An earlier compilation is
     replaced, whoever made it.
 
-    Of a LightningModule, the steps are compiled as well as `forward`. The keyword arguments are those of `Compile`.
+    The keyword arguments are those of `Compile`.
 
     Example:
         >>> model = compile_model(torch.nn.Linear(4, 2), backend="eager")
@@ -46,12 +46,12 @@ def compile_model(module: M, **settings: Unpack[CompileArguments]) -> M:
         refuse_or_warn(chosen, error)
         return module
     with uncompiled(module) as plain:
-        targets = require_regions(plain, chosen)
+        selection = select_regions(plain, chosen)
     session = CompileSession(chosen)
-    session.open_cache_without_trainer()
-    _end_session(plain)
+    session.open_cache()
     strip(plain)
-    install(targets, session)
+    session.recorder.update(choice=selection.reason)
+    install(selection.regions, session)
     return plain  # type: ignore[return-value]
 
 
@@ -71,7 +71,6 @@ def to_uncompiled(module: M) -> M:
     A module that is not compiled is returned as it is.
     """
     _require_module("to_uncompiled", module)
-    _end_session(module)
     return strip(module)  # type: ignore[return-value]
 
 
@@ -95,19 +94,7 @@ def compile_report(module: nn.Module) -> CompileReport | None:
     """Return what has come of `compile_model(module)` so far, or None if this package has not compiled it."""
     _require_module("compile_report", module)
     session = session_of(module)
-    return None if session is None else session.report()
-
-
-def require_regions(module: nn.Module, settings: CompileSettings) -> list[Region]:
-    """Return what to compile, or raise if the `regions` that the user asked for hold nothing."""
-    targets = select_regions(module, settings)
-    if not targets and settings.regions == "blocks":
-        children = ", ".join(name for name, _ in module.named_children()) or "none"
-        raise NoMatchError(
-            f'`regions="blocks"` found no repeated blocks to compile in {type(module).__name__}. Use '
-            f'`regions="steps"`, or list submodules. Its children are: {children}.'
-        )
-    return targets
+    return None if session is None else session.recorder.report
 
 
 def refuse_or_warn(settings: CompileSettings, error: Exception) -> None:
@@ -119,11 +106,6 @@ def refuse_or_warn(settings: CompileSettings, error: Exception) -> None:
 
 class WrongModuleError(TypeError, ValueError):
     """An argument is not the kind of module needed. Lightning's functions of the same names raise either type."""
-
-
-def _end_session(module: nn.Module) -> None:
-    if (session := session_of(module)) is not None:
-        session.save_cache()
 
 
 def _require_module(function: str, value: object) -> None:

@@ -13,7 +13,6 @@ import platform
 import shutil
 import sys
 import tempfile
-import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,8 +20,9 @@ from pathlib import Path
 import torch
 
 from lightning_forge.common import files
+from lightning_forge.common.console import warn
 from lightning_forge.compiler import _torch
-from lightning_forge.errors import CompileError, ForgeWarning
+from lightning_forge.errors import CompileError
 
 FORMAT = 1
 FILE_NAME = "compile-cache.zip"
@@ -50,7 +50,7 @@ class CompileCache:
             except OSError as error:
                 if not filesystem.isfile(inner):
                     raise
-                _warn(f"The compile cache {self.path} will be read but not updated: {error}.")
+                warn(f"The compile cache {self.path} will be read but not updated: {error}.")
                 self._is_read_only = True
         except (OSError, ImportError, ValueError) as error:
             raise CompileError(
@@ -64,7 +64,7 @@ class CompileCache:
                 if archive is not None:
                     self._stored = set(_unpack(archive, _torch.inductor_folder()))
         except Exception as error:  # a damaged zip file and a remote filesystem raise errors of many kinds
-            _warn(f"The compile cache {self.path} is ignored, and compiling starts afresh: {_describe(error)}.")
+            warn(f"The compile cache {self.path} is ignored, and compiling starts afresh: {_describe(error)}.")
 
     def save(self) -> None:
         """Add what this process has compiled, unless it is all there. A failure warns once and keeps the old file."""
@@ -84,7 +84,7 @@ class CompileCache:
                         archive.writestr(name, content, compresslevel=1)
         except Exception as error:
             if not self._save_failed:
-                _warn(f"The compile cache {self.path} could not be saved, and the run goes on: {_describe(error)}.")
+                warn(f"The compile cache {self.path} could not be saved, and the run goes on: {_describe(error)}.")
             self._save_failed = True
         else:
             self._stored |= used.keys()
@@ -164,7 +164,3 @@ def _cpu() -> str:
 def _describe(error: Exception) -> str:
     damaged = not isinstance(error, OSError) and type(error) is not ValueError
     return f"it is damaged ({type(error).__name__}: {error})" if damaged else str(error)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ForgeWarning, stacklevel=2)

@@ -2,130 +2,169 @@
 
 import contextlib
 import functools
-import logging
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_forge.common.compiled import CompiledWrapper, uncompiled, wrappers_of
+from lightning_forge.common.compiled import CompiledWrapper, StateFilter, wrappers_of
+from lightning_forge.common.names import child_name
 from lightning_forge.compiler import _torch
-from lightning_forge.compiler.check import EagerComparison
-from lightning_forge.compiler.graphs.backend import Obstacle, failure
-from lightning_forge.compiler.regions import Region, block_regions, sharing_key, submodule_regions, used_names
+from lightning_forge.compiler.obstacle import Obstacle
+from lightning_forge.compiler.regions import STEPS, Region, sharing_key, submodule_regions, used_names
 from lightning_forge.compiler.session import CompileSession
-from lightning_forge.compiler.tracing.code import CompiledCode, Fallback
-from lightning_forge.compiler.tracing.dynamo_events import Site
-from lightning_forge.compiler.tracing.runner import Arguments, NotTracedError, Runner
+from lightning_forge.compiler.tracing import hf_cache
+from lightning_forge.compiler.tracing.code import NO_GRAPH, CompiledCode
+from lightning_forge.compiler.tracing.deferred_logging import logging_deferred
+from lightning_forge.compiler.tracing.events import Site
+from lightning_forge.errors import CompileError
 
-_log = logging.getLogger(__name__)
+_GLOBAL_HOOKS = Obstacle(
+    "is called while a hook for all modules is registered",
+    "Register the hook on the modules that need it.",
+    in_submodules=True,
+)
+_TRANSFORMED = Obstacle("is called under a `torch.func` transform", in_submodules=True)
 
 
 class CompiledMethod(CompiledWrapper):
-    """A method that runs compiled or, once that has failed, eagerly around its compiled submodules."""
+    """A method that runs as one compiled graph or, where it cannot, eagerly around its compiled submodules.
+
+    Attributes:
+        compiled_calls: How many calls have run as a graph.
+        eager_calls: How many have had to run as plain Python.
+    """
 
     __module__ = "lightning_forge.compiler"  # the path that pickles hold
-    _is_eager = False
-    _checked_in: frozenset[bool] = frozenset()
 
     def __init__(self, region: Region, session: CompileSession) -> None:
         super().__init__(region.module, region.method)
         self.path, self.session = region.path, session
+        self._start()
 
-    @_torch.inline_only
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # part of a larger graph
-            return self.call_original(*args, **kwargs)
-        return self._call(*args, **kwargs)
+    def _start(self) -> None:
+        self.compiled_calls = self.eager_calls = 0
+        self._codes: dict[tuple[bool, bool, bool], CompiledCode] = {}
+        self._reported: set[object] = set()
+        if "__getstate__" not in vars(self.owner):
+            StateFilter(self.owner, "__getstate__").install()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        state = {name: vars(self)[name] for name in ("owner", "name", "shadowed", "path", "session")}
+        return object.__new__, (CompiledMethod,), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         renamed = {"module": "owner", "covered": "shadowed"}  # as version 0.1.0 called them
         vars(self).update({renamed.get(name, name): value for name, value in state.items()})
+        self._start()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """TorchScript reads the source only of what `isinstance` takes for a method. Dynamo must not be misled."""
+        return CompiledMethod if torch.compiler.is_compiling() else type(self.original())
+
+    @property
+    def is_copied(self) -> bool:  # type: ignore[override]
+        return not self.session.is_of_a_stage
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # part of a larger graph
+            return self.call_original(*args, **kwargs)
+        twin = self.twin_behind(sys._getframe(1))
+        if twin is not None or self.session.closed or _torch.is_observed():
+            return self.original(twin)(*args, **kwargs)
+        # Dynamo notices neither that a hook for all modules is added nor that it is removed.
+        if _torch.has_global_module_hooks() or _torch.is_transformed():
+            return self._call_eagerly(_TRANSFORMED if _torch.is_transformed() else _GLOBAL_HOOKS, args, kwargs)
+        variant = self.owner.training, torch.is_grad_enabled(), _torch.has_saved_tensor_hooks()
+        if (code := self._codes.get(variant)) is None:
+            if any(map(nn.parameter.is_lazy, self.owner.parameters())):  # a trace would rewind their random draws
+                return self.original()(*args, **kwargs)
+            code = self._codes[variant] = self._find_code(variant)
+        if variant[2] or self.name in STEPS or self._layer_index is not None:
+            with self._prepared(args, kwargs, is_recomputed=variant[2]):
+                output = self._call_compiled(code, args, kwargs)
+        else:
+            output = self._call_compiled(code, args, kwargs)
+        if type(output) is Obstacle:
+            obstacle, output = output, self._call_eagerly(output, args, kwargs)
+            if obstacle is not NO_GRAPH:
+                code.fall_back(obstacle)  # only now, since the fault may have been the model's or the batch's
+        elif code.latest is not None:
+            self.compiled_calls += 1
+            if code.latest not in self._reported:
+                self._reported.add(code.latest)
+                self.session.note_graph(self._site, code.latest)
+        return output
 
     @functools.cached_property
     def _site(self) -> Site:
-        return Site.of(self.path or self.name, self.original(), is_submodule=bool(self.path))
+        name = self.path if self.name == "forward" and self.path else child_name(self.path, self.name)
+        return Site.of(name, self.original())
 
     @functools.cached_property
-    def _code(self) -> CompiledCode:
-        code = self.session.code_for((self.name, sharing_key(self.owner) if self.path else None), self._site)
+    def _layer_index(self) -> int | None:
+        return hf_cache.layer_index(self.owner) if self.path else None
+
+    def _find_code(self, variant: object) -> CompiledCode:
+        code = self.session.code_for((self.name, sharing_key(self.owner) if self.path else None, variant))
         if self.name == "training_step" and not self.owner.automatic_optimization:
-            code.fall_back(Obstacle("uses manual optimization", advice=None))
+            code.fall_back(Obstacle("uses manual optimization"))
         elif "dataloader_iter" in self._site.parameters:
-            code.fall_back(Obstacle("fetches from `dataloader_iter`", advice=None))
+            code.fall_back(Obstacle("fetches from `dataloader_iter`"))
+        elif self.session.settings.regions in ("auto", "steps") and _delays_reductions(self.owner):
+            code.fall_back(Obstacle("holds so many of DDP's gradients that one graph would delay their reduction"))
         return code
 
-    @functools.cached_property
-    def _runner(self) -> Runner:
-        return Runner(self, self._site, self._code, self.session.settings, self.session.recorder)
+    def _prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_recomputed: bool) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        if is_recomputed:  # activation checkpointing must find the graph that it ran before
+            stack.enter_context(_torch.oldest_graph_first())
+        if self.name in STEPS and not self.path:
+            stack.enter_context(logging_deferred(self.owner))
+        if self._layer_index is not None:
+            stack.enter_context(hf_cache.own_layer_first((*args, *kwargs.values()), self._layer_index))
+        return stack
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.session.closed or _torch.is_observed() or self._meets_global_hooks() or self._has_fallen_back():
+    def _call_compiled(self, code: CompiledCode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (output := code.run(self, args, kwargs)) is not NO_GRAPH:
+            return output
+        self.session.open_cache()  # that of a copy is not open yet
+        output = code.trace(self, self._site, args, kwargs)
+        if not self.session.is_of_a_stage:
+            self.session.save_cache()
+        return output
+
+    def _call_eagerly(self, obstacle: Obstacle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.eager_calls += 1
+        if obstacle.kind in self._reported:
             return self.original()(*args, **kwargs)
-        try:
-            return self._call_compiled(args, kwargs)
-        except NotTracedError as error:
-            _log.debug("`%s` was not compiled.", self._site.name, exc_info=True)
-            cause = error.__cause__ or error
-            obstacle = failure(str(cause) or repr(cause), _torch.user_stack(cause))
-        self._has_fallen_back()
+        if obstacle.is_error:
+            event = self._site.event(obstacle.reason, obstacle.stack)
+            raise CompileError(f"`{event.region}` {event.reason}, at {event.file}:{event.line}. {obstacle.advice}")
+        if not obstacle.in_submodules:
+            self.compile_submodules()
         output = self.original()(*args, **kwargs)
-        self._code.fall_back(obstacle)  # only now, since the fault may have been the model's or the batch's
+        self._reported.add(obstacle.kind)
+        self.session.recorder.note_fallback(self._site, obstacle)
         return output
 
-    def _call_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        session = self.session
-        session.before_call()
-        if session.settings.uses_cuda_graphs and self.name != "forward":
-            torch.compiler.cudagraph_mark_step_begin()
-        with session.recorder.watch(self._site) as events:
-            if session.settings.check and session.check_log is None and torch.is_grad_enabled() not in self._checked_in:
-                self._check(args, kwargs)
-            output = self._runner.run(Arguments(args, kwargs, session.check_log))
-        self._runner.review(events)
-        session.recorder.note("compiled", self._site.name)
-        return output
+    def compile_submodules(self) -> None:
+        """Go one level down: compile the children, and those of their methods that this one mentions."""
+        install(submodule_regions(self.owner, self.path, used_names(self.original(), self.owner)), self.session)
 
-    def _meets_global_hooks(self) -> bool:
-        """Dynamo does not notice when a hook for all modules is added or removed."""
-        if found := _torch.has_global_module_hooks():
-            reason = "runs eagerly while a hook for all modules is registered"
-            advice = "Register the hook on the modules that need it."
-            self.session.recorder.note_fallback(self._site.event(reason), advice, cause=reason)
-        return found
 
-    def _has_fallen_back(self) -> bool:
-        """Whether the method itself runs eagerly. The first time that it does, compile its submodules."""
-        fallback = self._code.fallback
-        # Activation checkpointing must recompute in the way that it computed, and a check undoes what is installed.
-        if fallback and not self._is_eager and not _torch.is_in_backward() and self.session.check_log is None:
-            self._is_eager = True
-            if fallback is Fallback.SUBMODULES:
-                install(submodule_regions(self.owner, self.path, used_names(self.original(), self.owner)), self.session)
-            elif fallback is Fallback.BLOCKS:
-                install(block_regions(self.owner, self.path), self.session)
-        return self._is_eager
+def _delays_reductions(module: nn.Module) -> bool:
+    """Whether `module` has several of DDP's buckets and over a quarter of its gradients, which one node would hold."""
+    if (ddp := _torch.active_ddp()) is None or ddp.process_group.size() == 1 or not torch.is_grad_enabled():
+        return False
 
-    def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        def eager(arguments: Arguments) -> Any:
-            with uncompiled(self.owner), self._runner.side_effects.stubbed(arguments.log):
-                return self.original()(*arguments.args, **arguments.kwargs)
+    def size(part: nn.Module) -> int:
+        return sum(weight.numel() * weight.itemsize for weight in part.parameters() if weight.requires_grad)
 
-        comparison = EagerComparison(self.owner, self.path, self._site.name, args, kwargs)
-        has_own_randomness = self.session.settings.backend not in ("eager", "aot_eager")
-        with (
-            self.session.sync_first_check() if self.name == "training_step" else contextlib.nullcontext(),
-            self.session.checking(comparison.log),
-            contextlib.suppress(NotTracedError),  # the real call meets it again
-        ):
-            if comparison.compare(eager, self._runner.run, has_own_randomness=has_own_randomness):
-                self.session.recorder.note("checked", self._site.name)
-        self._checked_in |= {torch.is_grad_enabled()}
+    return size(module) > max(ddp.bucket_bytes_cap, size(ddp) / 4) and any(map(size, module.children()))
 
 
 def install(regions: Iterable[Region], session: CompileSession) -> None:
@@ -136,6 +175,11 @@ def install(regions: Iterable[Region], session: CompileSession) -> None:
             CompiledMethod(region, session).install()
 
 
+def methods_of(module: nn.Module) -> list[CompiledMethod]:
+    """Return the compiled methods of `module` and of its submodules, the outer ones first."""
+    return [wrapper for wrapper in wrappers_of(module) if isinstance(wrapper, CompiledMethod)]
+
+
 def session_of(module: nn.Module) -> CompileSession | None:
     """Return the session that `module`, or the first of its submodules that is compiled, belongs to."""
-    return next((wrapper.session for wrapper in wrappers_of(module) if isinstance(wrapper, CompiledMethod)), None)
+    return next((method.session for method in methods_of(module)), None)

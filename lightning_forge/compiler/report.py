@@ -4,11 +4,12 @@ import collections
 import dataclasses
 
 _SHOWN = 3
+_EVENTS = {"graph_breaks": "graph break", "recompiles": "recompile", "fallbacks": "fallback", "unchecked": "unchecked"}
 
 
 @dataclasses.dataclass(frozen=True)
 class CompileEvent:
-    """A graph break, a recompile or a fallback, at a line of the user's code."""
+    """A graph break, a recompile, a fallback or an unchecked graph, at a line of the user's code."""
 
     region: str
     file: str
@@ -25,18 +26,21 @@ class CompileReport:
 
     Attributes:
         backend: The backend's name.
-        compiled: The methods and submodules that ran through the compiler.
-        shared: The repeated blocks that were compiled as subgraphs inside those, one for all that are equal.
+        choice: What was chosen for compiling, and why.
+        compiled: The methods and submodules that ran as compiled graphs.
+        shared: Those of them that ran the same graph as another, as repeated blocks do.
+        compiled_share: The part of the training step's weights that compiled graphs compute with, as a measure of its
+            work. Embedding tables do not count. None until a training step has run.
         graphs: How many graphs were compiled.
-        compile_seconds: Time spent compiling, backward passes included.
-        graph_breaks: Each place where a graph had to end.
+        compile_seconds: Time spent compiling and checking, backward passes included.
+        graph_breaks: Each line that a graph could not hold.
         recompiles: Each time that a function was compiled again, with the assumption that no longer held.
-        fallbacks: Each region that ran eagerly, wholly or around its compiled submodules, or whose blocks could not
-            be shared, and why.
-        recompile_limit_hit: Whether a function was recompiled so often that Dynamo gave up on it.
+        fallbacks: Each region that ran eagerly, wholly or around its compiled submodules, and why.
+        recompile_limit_hit: Whether a function was recompiled so often that new inputs run eagerly.
         cache_hits: Graphs that Inductor found in its cache.
         cache_misses: Graphs that Inductor had to build.
-        checked: The regions that `check=True` compared with eager.
+        checked: The regions whose graphs were compared with eager, and matched it.
+        unchecked: Each region with a graph that could not be compared, and why.
         speedup: With `measure=N`, the median time of an eager training step over that of a compiled one.
         break_even_step: The step by which compiling has paid for itself. None if it never will, or is not measured.
         optimizer_share: The part of a compiled training step that the optimizer takes.
@@ -57,6 +61,9 @@ class CompileReport:
     speedup: float | None = None
     break_even_step: int | None = None
     optimizer_share: float | None = None
+    choice: str = ""
+    compiled_share: float | None = None
+    unchecked: tuple[CompileEvent, ...] = ()
 
     def scalars(self) -> dict[str, float]:
         """Return the figures that go to the Trainer's logger."""
@@ -78,14 +85,18 @@ class CompileReport:
         if self.cache_hits or self.cache_misses:
             figures.append(f"{self.cache_hits} of {self.cache_hits + self.cache_misses} cache hits")
         lines = [f"Compile ({self.backend}): {_fold(self.compiled) or 'nothing'}", f"  {', '.join(figures)}"]
+        if self.choice:
+            share = "" if self.compiled_share is None else f"; {self.compiled_share:.0%} of the work is compiled"
+            lines.append(f"  chosen: {self.choice}{share}")
         if self.shared:
-            lines.append(f"  shared subgraphs: {_fold(self.shared)}")
+            lines.append(f"  sharing graphs: {_fold(self.shared)}")
         if self.checked:
-            lines.append(f"  matches eager: {_fold(self.checked)}")
+            is_complete = self.checked == self.compiled and not self.unchecked
+            lines.append(f"  matches eager: {'every graph in use' if is_complete else _fold(self.checked)}")
         if self.speedup is not None:
             pays = f"pays off at step {self.break_even_step}" if self.break_even_step else "never pays off"
             lines.append(f"  {self.speedup:.2f}x eager's speed, {pays}; the optimizer takes {self.optimizer_share:.0%}")
-        for label, field in ("graph break", "graph_breaks"), ("recompile", "recompiles"), ("fallback", "fallbacks"):
+        for field, label in _EVENTS.items():
             groups = _grouped(getattr(self, field))
             lines += [f"  {label} at {text}" for text in groups[:_SHOWN]]
             if len(groups) > _SHOWN:

@@ -4,8 +4,8 @@ import dataclasses
 import inspect
 import json
 import reprlib
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Self, TypedDict
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Self
 
 import torch
 
@@ -16,24 +16,6 @@ from lightning_forge.compiler import _torch
 
 REGIONS = ("auto", "steps", "blocks")
 _TORCH_ARGUMENTS = ("backend", "mode", "fullgraph", "dynamic", "options")
-
-
-class CompileArguments(TypedDict, total=False):
-    """The keyword arguments of `Compile`, as a user may give them."""
-
-    enabled: bool
-    backend: str | Callable[..., Any]
-    mode: str | None
-    fullgraph: bool
-    dynamic: bool | None
-    options: dict[str, Any] | None
-    regions: Pattern | Sequence[Pattern]
-    exclude: Pattern | Sequence[Pattern]
-    compiler: str | Callable[..., Any] | None
-    cache_dir: files.PathLike | None
-    check: bool
-    on_unsupported: str
-    measure: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,15 +34,14 @@ class CompileSettings:
     exclude: tuple[Pattern, ...] = ()
     compiler: Callable[..., Any] | None = None
     cache_dir: str | None = None
-    check: bool = False
+    check: bool | None = None
     on_unsupported: str = "error"
     measure: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("enabled", "fullgraph", "check"):
-            flag(name, getattr(self, name))
-        if self.dynamic is not None:
-            flag("dynamic", self.dynamic)
+        for name in ("enabled", "fullgraph", "dynamic", "check"):
+            if getattr(self, name) is not None or name not in ("dynamic", "check"):
+                flag(name, getattr(self, name))
         if type(self.measure) is not int or self.measure < 0:
             raise ValueError(f"`measure` must be a number of steps, or 0 for none, not {self.measure!r}.")
         backend = _backend(self.backend)
@@ -70,7 +51,7 @@ class CompileSettings:
             options=_options(self.options, backend),
             regions=_regions(self.regions),
             exclude=as_patterns("exclude", self.exclude),
-            compiler=_compiler(self.compiler),
+            compiler=None if self.compiler is None else _function("compiler", self.compiler),
             cache_dir=None if self.cache_dir is None else files.as_path("cache_dir", self.cache_dir),
             on_unsupported=choice("on_unsupported", self.on_unsupported, ("error", "warn")),
         )
@@ -127,12 +108,6 @@ class CompileSettings:
         return arguments
 
     @property
-    def nests_blocks(self) -> bool:
-        """Whether to compile a repeated block once inside a step's graph. Other backends may not know subgraphs."""
-        known = self.backend in ("inductor", "aot_eager") and self.compiler is None
-        return self.regions == "auto" and known and not self.uses_cuda_graphs
-
-    @property
     def uses_cuda_graphs(self) -> bool:
         """Whether the compiled code may return memory that its next run overwrites."""
         options = _torch.inductor_modes().get(self.mode or "", {}) | (self.options or {})
@@ -149,11 +124,8 @@ def _backend(value: object) -> Any:
     names = torch.compiler.list_backends(exclude_tags=())
     if value not in names and ("." in value or ":" in value):
         return _function("backend", value)
-    return value if value in names else choice("backend", value, _common_backends())
-
-
-def _common_backends() -> list[str]:
-    return sorted({"eager", "aot_eager", *torch.compiler.list_backends()})
+    common = sorted({"eager", "aot_eager", *torch.compiler.list_backends()})
+    return value if value in names else choice("backend", value, common)
 
 
 def _mode(value: object, backend: object) -> str | None:
@@ -189,10 +161,6 @@ def _regions(value: object) -> str | tuple[Pattern, ...]:
     if not (patterns := as_patterns("regions", value)):
         raise ValueError(f"`regions` is empty. Give one of {REGIONS}, or submodule names, globs or classes.")
     return patterns
-
-
-def _compiler(value: object) -> Any:
-    return None if value is None else _function("compiler", value)
 
 
 def _function(argument: str, value: object) -> Any:

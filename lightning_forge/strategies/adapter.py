@@ -105,9 +105,6 @@ class StrategyAdapter:
         kind = settings.regions if isinstance(settings.regions, str) else "blocks"
         if kind not in ("auto", *regions):
             raise self._unsupported(f"Compile(regions={settings.regions!r})", f'Use `regions="{regions[0]}"`.')
-        if not self._is_replicated and settings.check:
-            advice = 'Its gradients cannot be computed on one rank alone. Run the check once on one device or on "ddp".'
-            raise self._unsupported("Compile(check=True)", advice)
         if not self._is_replicated and settings.fullgraph and kind == "steps":
             advice = 'Its hooks break the graph of a whole step. Use `regions="blocks"`.'
             raise self._unsupported('Compile(regions="steps", fullgraph=True)', advice)

@@ -16,8 +16,8 @@ class Abilities:
         regions: What `Compile` can compile, best first; nothing when it cannot. A list of names counts as "blocks".
         export: Whether `Export` works.
         sharded: Whether a rank holds only a part of the weights.
-        plain_backward: Whether gradients can be computed on one rank alone, which `Compile(check=True)` and
-            whole steps with `fullgraph=True` need.
+        plain_backward: Whether gradients can be computed on one rank alone, which whole steps with
+            `fullgraph=True` need.
         instead: What to use for a feature that does not work.
     """
 
@@ -97,8 +97,8 @@ def compatibility_table() -> str:
     def yes(works: bool) -> str:
         return "yes" if works else "refused"
 
-    lines = ["| Strategy | MetaInit | Compile `regions` | Compile `check` | Export |", "|---|---|---|---|---|"]
+    lines = ["| Strategy | MetaInit | Compile `regions` | Export |", "|---|---|---|---|"]
     for row in _ROWS:
-        cells = (row.label, yes(row.meta_init), ", ".join(row.regions) or "refused", yes(row.plain_backward))
-        lines.append(f"| {' | '.join(cells)} | {yes(row.export)} |")
+        cells = (row.label, yes(row.meta_init), ", ".join(row.regions) or "refused", yes(row.export))
+        lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

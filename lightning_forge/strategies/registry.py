@@ -1,12 +1,12 @@
 """Strategies by name: registering ours in both Lightning namespaces, and checking any without a Trainer."""
 
-from typing import Any, Unpack
+from typing import Any
 
 import pytorch_lightning.strategies as standalone
 from lightning.pytorch.strategies import StrategyRegistry
 
 from lightning_forge.common.arguments import suggest
-from lightning_forge.compiler import CompileArguments, CompileSettings
+from lightning_forge.compiler import CompileSettings
 from lightning_forge.errors import StrategyError
 from lightning_forge.strategies import deepspeed, fsdp
 from lightning_forge.strategies.adapter import StrategyAdapter
@@ -37,7 +37,7 @@ def register_strategies() -> None:
         standalone.StrategyRegistry.register(unified.strategy_name, other, description=description, override=True)
 
 
-def check_strategy(strategy: Any, **settings: Unpack[CompileArguments]) -> None:
+def check_strategy(strategy: Any, **settings: Any) -> None:
     """Raise `StrategyError` if compiling with these settings cannot work under a strategy.
 
     Args:

@@ -21,7 +21,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from lightning_forge import Compile, CompileError, CompileReport, ForgeWarning, compile_model, is_compiled
 from lightning_forge.compiler import CompileEvent, CompileSettings, _torch, check_toolchain, timing
-from tests.callbacks.test_compile_idioms import Metrics, Outputs
+from tests.callbacks.test_compile_idioms import CallsAChild, Metrics, Outputs
 from tests.compiler.models import Block, Classifier, Counting, attributes, data, fit, fit_like_eager, miscompiling
 from tests.helpers import make_trainer
 
@@ -35,7 +35,7 @@ class Failing(pl.Callback):
         raise LookupError
 
 
-@pytest.mark.parametrize("regions", ["steps", "blocks"])
+@pytest.mark.parametrize("regions", ["auto", "steps", "blocks"])
 def test_a_failed_stage_leaves_the_module_plain_and_the_next_reuses_its_code(regions):
     model, eager, backend = Classifier(), Classifier(), Counting()
     callback = Compile(backend=backend, regions=regions)
@@ -81,7 +81,7 @@ def test_a_module_from_compile_model_gets_its_own_compilation_back():
 def test_an_argument_that_equals_its_default_overrides_an_earlier_compilation():
     model = compile_model(Classifier(), backend=(backend := Counting()), regions="blocks")
     fit(model, callback := Compile(regions="auto"))
-    assert (callback.report.compiled, backend.runs) == (("training_step",), 6)
+    assert (callback.report.compiled, backend.runs) == (("forward",), 6)
 
 
 @pytest.mark.usefixtures("accelerator")
@@ -91,6 +91,21 @@ def test_a_checked_run_in_mixed_precision(regions):
     settings = {"backend": "aot_eager", "regions": regions, "check": True}
     report, _ = fit_like_eager(Classifier(), settings, train=data(8), tolerance=1e-2, precision="bf16-mixed")
     assert (report.checked, report.fallbacks) == (report.compiled, ())
+
+
+@pytest.mark.filterwarnings("ignore:`(torch.jit|LightningModule.to_torchscript).*deprecated")
+@pytest.mark.parametrize("regions", ["auto", "steps", "blocks"])
+@pytest.mark.heavy
+def test_what_a_hook_copies_saves_or_scripts_is_plain(regions):
+    class Keeping(pl.Callback):
+        def on_train_batch_end(self, trainer, pl_module, *args):
+            self.copies = copy.deepcopy(pl_module), copy.copy(pl_module.blocks[0])
+            self.pickled, self.scripted = pickle.dumps(pl_module.blocks), pl_module.to_torchscript()
+
+    fit(model := Classifier(), Compile(backend="eager", regions=regions), kept := Keeping(), max_steps=2)
+    assert not any(map(is_compiled, kept.copies))
+    assert b"lightning_forge" not in kept.pickled
+    assert torch.equal(kept.scripted(x := torch.ones(2, 4)), model(x))
 
 
 def test_the_other_lightning_namespace():
@@ -214,6 +229,20 @@ def test_nothing_compiled_warns_by_the_second_batch(steps):
     assert model.global_step == min(steps, 2)
 
 
+@pytest.mark.parametrize(("width", "is_little"), [(7, False), (9, True)])
+def test_a_step_of_which_under_half_is_compiled_warns_with_the_cause(width, is_little):
+    class Printing(nn.Linear):
+        def forward(self, x):
+            print(end="")
+            return super().forward(x)[:, :4]
+
+    model = CallsAChild()
+    model.net = nn.Sequential(Printing(4, width, bias=False), nn.Linear(4, 8, bias=False))
+    with pytest.warns(ForgeWarning, match="Only 47% of.*print") if is_little else contextlib.nullcontext():
+        report, _ = fit_like_eager(model)
+    assert report.compiled_share == 8 / (8 + width)
+
+
 @pytest.fixture
 def no_cpp_compiler():
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):  # where the CXX variable ends up
@@ -249,7 +278,7 @@ def test_with_fullgraph_a_backends_failure_names_the_method_and_the_cause():
     def backend(graph, inputs):
         raise NotImplementedError("no lowering")
 
-    with pytest.raises(CompileError, match=r"(?s)Compiling `training_step` failed.*no lowering.*exclude"):
+    with pytest.raises(CompileError, match=r"`forward` could not be compiled.*no lowering"):
         fit(Classifier(), Compile(backend=backend, fullgraph=True))
 
 

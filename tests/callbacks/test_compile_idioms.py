@@ -19,6 +19,7 @@ from tests.compiler.models import Classifier, Counting, data, fit, fit_like_eage
 from tests.helpers import make_trainer
 
 pytestmark = pytest.mark.heavy
+STEPS = {"regions": "steps"}
 
 
 def accuracy():
@@ -107,7 +108,6 @@ def doubled(step):
 
 class Decorated(Classifier):
     @doubled
-    @torch.enable_grad()
     def training_step(self, batch, batch_idx):
         return super().training_step(batch, batch_idx)
 
@@ -141,71 +141,68 @@ class CallsAChild(pl.LightningModule):
 @pytest.mark.parametrize(
     "model", [Classifier, Logs, Progress, Decorated, DecoratedWithoutIndex, Checkpointed, CallsAChild]
 )
-def test_an_ordinary_step_is_one_graph(model):
+@pytest.mark.parametrize("regions", ["auto", "steps"])
+def test_an_ordinary_step_has_one_graph(model, regions):
     backend = Counting()
-    report, _ = fit_like_eager(model(), {"backend": backend, "fullgraph": True}, max_epochs=3)
+    report, _ = fit_like_eager(model(), {"backend": backend, "fullgraph": True, "regions": regions}, max_epochs=3)
     assert (len(backend.graphs), backend.runs) == (1, 18)
     assert (report.graphs, report.graph_breaks, report.recompiles, report.fallbacks) == (1, (), (), ())
+    assert (report.compiled == ("training_step",), report.compiled_share) == (regions == "steps", 1)
 
 
 def test_a_counter_becomes_symbolic_after_one_recompile():
-    report, _ = fit_like_eager(Counters(), {"backend": "aot_eager"}, max_epochs=2, tolerance=1e-6)
+    report, _ = fit_like_eager(Counters(), STEPS | {"backend": "aot_eager"}, max_epochs=2, tolerance=1e-6)
     assert (report.graphs, report.graph_breaks, report.fallbacks) == (2, (), ())
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_metrics_run_between_graphs_even_with_fullgraph(fullgraph):
-    report, _ = fit_like_eager(Metrics(), {"fullgraph": fullgraph}, max_epochs=2)
-    assert {event.reason for event in report.graph_breaks} == {"metrics and custom logging run eagerly"}
-    assert (report.compiled, report.recompiles, report.fallbacks) == (("training_step",), (), ())
+@pytest.mark.parametrize("model", [Metrics, Outputs, Counters])
+def test_by_default_bookkeeping_is_never_traced(model):
+    report, _ = fit_like_eager(model(), {"fullgraph": True}, max_epochs=2)
+    assert (report.compiled, report.graphs) == (("forward",), 1)
+    assert (report.graph_breaks, report.recompiles, report.fallbacks) == ((), (), ())
 
 
-def test_fullgraph_still_refuses_another_break_after_a_metric():
-    class Noisy(Metrics):
-        def training_step(self, batch, batch_idx):
-            self.mean.update(loss := self.loss(batch))
-            print(end="")
-            return loss
-
-    with pytest.raises(CompileError, match=rf"{__file__}:{line_of(Noisy.training_step, 'print(')}"):
-        fit(Noisy(), Compile(backend="eager", fullgraph=True))
+class LogsInABlock(Classifier):
+    @torch.enable_grad()
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx)
 
 
-def test_a_step_that_appends_runs_eagerly_around_its_compiled_forward():
-    report, _ = fit_like_eager(Outputs(), {"fullgraph": True}, max_epochs=3)
-    assert (report.compiled, report.recompiles) == (("training_step", "forward"), ())
-    assert "appends to `self.outputs`" in report.fallbacks[0].reason
+@pytest.mark.parametrize("model", [Metrics, LogsInABlock])
+def test_a_step_whose_logging_cannot_wait_runs_eagerly_around_its_compiled_forward_even_with_fullgraph(model):
+    report, _ = fit_like_eager(model(), STEPS | {"fullgraph": True}, max_epochs=2)
+    assert (report.compiled, report.recompiles) == (("forward",), ())
+    assert [event.region for event in report.fallbacks] == ["training_step"]
 
 
 @pytest.mark.parametrize(
     "arguments", [{"accumulate_grad_batches": 2}, {"precision": "bf16-mixed"}, {"precision": "64-true"}], ids=str
 )
 def test_trainer_settings(arguments):
-    report, _ = fit_like_eager(Logs(), {"fullgraph": True}, **arguments)
+    report, _ = fit_like_eager(Logs(), STEPS | {"fullgraph": True}, **arguments)
     assert report.graphs == 1
 
 
 @pytest.mark.parametrize(
-    ("rate", "breaks"),
-    [
-        (lambda self: self.optimizers().param_groups[0]["lr"], 0),
-        (lambda self: self.lr_schedulers().get_last_lr()[0], 1),  # Dynamo does not trace schedulers
-    ],
+    "rate",
+    [lambda self: self.optimizers().param_groups[0]["lr"], lambda self: self.lr_schedulers().get_last_lr()[0]],
     ids=["optimizer", "scheduler"],
 )
-def test_logging_a_scheduled_learning_rate(rate, breaks):
+@pytest.mark.parametrize("regions", ["auto", "steps"])
+def test_logging_a_scheduled_learning_rate_leaves_the_optimizer_alone(rate, regions):
     class Scheduled(Classifier):
         def training_step(self, batch, batch_idx):
             self.log("rate", rate(self))
             return self.loss(batch)
 
         def configure_optimizers(self):
-            optimizer = super().configure_optimizers()
+            optimizer = torch.optim.Adam(self.parameters())
             scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
             return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
-    report, _ = fit_like_eager(Scheduled(), {"backend": "aot_eager"}, max_epochs=2, tolerance=1e-6)
-    assert (report.graphs <= 2, report.fallbacks, len(report.graph_breaks)) == (True, (), breaks)
+    report, _ = fit_like_eager(model := Scheduled(), {"regions": regions}, max_epochs=2)
+    assert (report.compiled, report.graphs) == (("forward",), 1)
+    assert not model.trainer.optimizers[0].param_groups[0]["capturable"]
 
 
 def test_logging_now_and_then():
@@ -216,12 +213,12 @@ def test_logging_now_and_then():
                 self.log("loss", loss)
             return loss
 
-    report, _ = fit_like_eager(Sparing(), max_epochs=3)
+    report, _ = fit_like_eager(Sparing(), STEPS, max_epochs=3)
     assert (report.graphs <= 3, report.fallbacks, report.graph_breaks) == (True, (), ())
 
 
 def test_a_short_last_batch_recompiles_once():
-    report, _ = fit_like_eager(Logs(), train=data(22), max_epochs=3)
+    report, _ = fit_like_eager(Logs(), STEPS, train=data(22), max_epochs=3)
     (recompile,) = report.recompiles
     assert report.graphs == 2
     assert "batch[0]" in recompile.reason
@@ -268,7 +265,7 @@ def test_stages_in_any_sequence_reuse_their_graphs():
     backend, model, eager = Counting(), Classifier(), Classifier()
     eager.load_state_dict(model.state_dict())
     torch.testing.assert_close(stages(model, Compile(backend=backend, fullgraph=True)), stages(eager), rtol=0, atol=0)
-    assert len(backend.graphs) == 4
+    assert len(backend.graphs) == 2
     assert vars(model).keys() == vars(eager).keys()
 
 
@@ -281,12 +278,12 @@ class Printing(Classifier):
         return loss
 
 
-@pytest.mark.parametrize(("model", "graphs"), [(Classifier, 1), (Printing, 2)])
-def test_ten_models_in_one_process(model, graphs):
+@pytest.mark.parametrize(("model", "regions"), [(Classifier, "steps"), (Printing, "steps"), (Printing, "auto")])
+def test_ten_models_in_one_process(model, regions):
     for blocks in range(10):
         backend = Counting()
-        fit(model(blocks % 2), Compile(backend=backend), max_steps=1)
-        assert graphs <= len(backend.graphs) == backend.runs <= graphs + (model is Printing)
+        fit(model(blocks % 2), Compile(backend=backend, regions=regions), max_steps=1)
+        assert len(backend.graphs) == backend.runs == 1
 
 
 def line_of(function, text):
@@ -294,18 +291,18 @@ def line_of(function, text):
     return first + next(index for index, line in enumerate(lines) if text in line)
 
 
-def test_each_graph_break_is_reported_at_its_line():
-    report, _ = fit_like_eager(Printing(), max_epochs=2)
-    lines = [line_of(Printing.training_step, text) for text in ("print(", ".item()")]
-    assert [(event.file, event.line) for event in report.graph_breaks] == [(__file__, line) for line in lines]
+def test_a_graph_break_is_reported_at_its_line():
+    report, _ = fit_like_eager(Printing(), STEPS, max_epochs=2)
+    line = line_of(Printing.training_step, "print(")
+    assert [(event.file, event.line) for event in report.graph_breaks] == [(__file__, line)]
     assert "print" in report.graph_breaks[0].reason
-    assert f"{__file__}:{lines[0]}" in str(report)
-    assert not report.fallbacks
+    assert f"{__file__}:{line}" in str(report)
+    assert report.compiled == ("forward",)
 
 
 def test_fullgraph_names_the_line_of_the_break():
     with pytest.raises(CompileError, match=rf"{__file__}:{line_of(Printing.training_step, 'print(')}"):
-        fit(Printing(), Compile(backend="eager", fullgraph=True))
+        fit(Printing(), Compile(backend="eager", fullgraph=True, **STEPS))
 
 
 class MetricInLoss(Metrics):
@@ -353,9 +350,8 @@ class StoresMetric(Metrics):
 
 @pytest.mark.parametrize("model", [MetricInLoss, MetricAsLoss, ReadsMetricState, BranchesOnMetric, StoresMetric])
 def test_a_step_that_uses_a_metrics_value_gets_the_real_one(model):
-    report, _ = fit_like_eager(model(), max_epochs=2)
+    report, _ = fit_like_eager(model(), STEPS, max_epochs=2)
     assert 1 <= report.graphs <= 4
-    assert not report.fallbacks
 
 
 def test_bookkeeping_works_where_dynamo_is_switched_off():
@@ -383,18 +379,19 @@ class Gan(pl.LightningModule):
         return [torch.optim.SGD(part.parameters(), lr=0.1) for part in (self.generator, self.critic)]
 
 
-@pytest.mark.parametrize("check", [False, True])
-def test_manual_optimization_compiles_the_submodules(check):
+@pytest.mark.parametrize("regions", ["auto", "steps"])
+def test_manual_optimization_compiles_the_networks(regions):
     backend = Counting()
-    report, _ = fit_like_eager(Gan(), {"backend": backend, "fullgraph": True, "check": check}, max_epochs=2)
+    report, _ = fit_like_eager(Gan(), {"backend": backend, "fullgraph": True, "regions": regions}, max_epochs=2)
     assert report.compiled == ("generator", "critic")
-    assert backend.runs == 12 * 6 + 4 * check
+    assert backend.runs == 12 * 6
     assert report.graphs <= 5
-    assert "manual optimization" in report.fallbacks[0].reason
+    assert ["manual optimization" in event.reason for event in report.fallbacks] == [True] * (regions == "steps")
 
 
 @pytest.mark.filterwarnings("ignore:.*`dataloader_iter`")
-def test_submodules_behind_other_methods_are_found():
+@pytest.mark.parametrize("regions", ["auto", "steps"])
+def test_networks_are_compiled_when_they_are_called_through_other_methods(regions):
     class Coder(nn.Module):
         def __init__(self):
             super().__init__()
@@ -416,8 +413,8 @@ def test_submodules_behind_other_methods_are_found():
             self.log("loss", loss := self.coder.encode(batch[0]).square().mean(), batch_size=4)
             return loss
 
-    report, _ = fit_like_eager(Fetching())
-    assert (report.compiled, report.graphs) == (("coder.encoder",), 1)
+    report, _ = fit_like_eager(Fetching(), {"regions": regions})
+    assert (report.compiled, report.graphs) == (("coder.encode",), 1)
 
 
 def test_a_value_that_changes_every_step_stops_the_recompiles():
@@ -433,13 +430,13 @@ def test_a_value_that_changes_every_step_stops_the_recompiles():
             return self.loss(batch) * torch.stack(self.weights).mean()
 
     backend = Counting()
-    with pytest.warns(ForgeWarning, match=r"recompiles on every step.*self\.weights"):
-        report, _ = fit_like_eager(Window(), {"backend": backend}, max_epochs=3)
-    assert (len(backend.graphs), backend.runs) == (4, 18)
+    with pytest.warns(ForgeWarning, match=r"keeps changing.*self\.weights"):
+        report, _ = fit_like_eager(Window(), STEPS | {"backend": backend}, max_epochs=3)
+    assert (len(backend.graphs), backend.runs) == (3, 18)
     assert not report.recompile_limit_hit
 
 
-def test_a_value_that_changes_every_epoch_ends_at_the_limit_with_the_submodules_compiled():
+def test_a_value_that_changes_every_epoch_ends_with_the_networks_compiled():
     class Named(Classifier):
         def on_train_epoch_start(self):
             self.label = "x" * (self.current_epoch + 1)
@@ -448,9 +445,8 @@ def test_a_value_that_changes_every_epoch_ends_at_the_limit_with_the_submodules_
             self.log(self.label, loss := self.loss(batch))
             return loss
 
-    with torch._dynamo.config.patch(recompile_limit=2), pytest.warns(ForgeWarning, match="hit the recompile limit"):
-        report, _ = fit_like_eager(Named(), max_epochs=4)
-    assert report.recompile_limit_hit
+    with pytest.warns(ForgeWarning, match="keeps changing.*self.label"):
+        report, _ = fit_like_eager(Named(), STEPS, max_epochs=4)
     assert report.compiled == ("training_step", "forward")
     assert report.fallbacks[0].file == __file__
 
@@ -473,17 +469,18 @@ def test_a_break_in_a_loop_leaves_the_submodules_compiled():
             return loss
 
     backend = Counting()
-    report, _ = fit_like_eager(Looping(), {"backend": backend})
+    report, _ = fit_like_eager(Looping(), STEPS | {"backend": backend})
     assert "net" in report.compiled
     assert backend.runs >= 10
     assert report.graph_breaks[0].line == line_of(Looping.training_step, ".item()")
 
 
-def test_disable_is_honoured():
+@pytest.mark.parametrize("regions", ["auto", "steps"])
+def test_disable_is_honoured(regions):
     class Partly(Classifier):
         @torch.compiler.disable
         def penalty(self, x):
-            return self.stem(x).sin().mean()
+            return self.stem.weight.sin().mean()
 
         def training_step(self, batch, batch_idx):
             return self.loss(batch) + self.penalty(batch[0])
@@ -493,6 +490,70 @@ def test_disable_is_honoured():
             self.log("val", self(batch[0]).cos().mean())
 
     backend = Counting()
-    report, _ = fit_like_eager(Partly(), {"backend": backend}, val=data())
-    assert (backend.count("sin"), backend.count("cos"), backend.count("cross_entropy")) == (0, 0, 1)
-    assert report.compiled == ("training_step",)
+    report, _ = fit_like_eager(Partly(), {"backend": backend, "regions": regions}, val=data())
+    assert (backend.count("sin"), backend.runs, report.compiled) == (0, 6, ("forward",))
+
+
+class OwnWeights(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 3))
+
+    def training_step(self, batch, batch_idx):
+        self.log("loss", loss := functional.cross_entropy(batch[0] @ self.weight, batch[1]))
+        return loss
+
+    configure_optimizers = Classifier.configure_optimizers
+
+
+class OwnWeightsInForward(OwnWeights):
+    def forward(self, x):
+        return x @ self.weight
+
+    def training_step(self, batch, batch_idx):
+        return functional.cross_entropy(self(batch[0]), batch[1])
+
+
+class ReadsALayersWeight(CallsAChild):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(4, 3, bias=False)
+
+    def training_step(self, batch, batch_idx):
+        return functional.cross_entropy(batch[0] @ self.net.weight.T, batch[1])
+
+
+class RunsLayersOneByOne(CallsAChild):
+    def training_step(self, batch, batch_idx):
+        return functional.cross_entropy(functools.reduce(lambda x, layer: layer(x), self.net, batch[0]), batch[1])
+
+
+class FindsItsNetworkByName(Classifier):
+    def training_step(self, batch, batch_idx):
+        return self.get_submodule("stem")(batch[0]).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("model", "compiled"),
+    [
+        (OwnWeights, "training_step"),
+        (OwnWeightsInForward, "forward"),
+        (ReadsALayersWeight, "training_step"),
+        (RunsLayersOneByOne, "net.0 net.1 net.3"),
+        (FindsItsNetworkByName, "stem"),
+    ],
+)
+def test_the_work_is_compiled_however_the_step_reaches_it(model, compiled):
+    report, _ = fit_like_eager(model())
+    assert (" ".join(report.compiled), report.compiled_share) == (compiled, 1)
+
+
+def test_a_network_that_is_called_both_directly_and_through_forward_keeps_its_graphs_from_fit_to_fit():
+    class Twice(Classifier):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) + self.stem(batch[0]).mean()
+
+    model, callback = Twice(), Compile(backend="eager")
+    for _ in range(2):
+        fit(model, callback, max_steps=1)
+    assert (callback.report.compiled, callback.report.graphs) == (("forward", "stem"), 2)

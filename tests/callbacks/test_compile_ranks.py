@@ -1,6 +1,7 @@
 """`Compile` under DDP, on two real ranks."""
 
 import os
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from lightning_forge import Compile, ForgeError
+from lightning_forge import Compile, ForgeError, ForgeWarning
 from lightning_forge.compiler.cache import CompileCache
 from tests.callbacks.test_compile_idioms import Checkpointed
 from tests.compiler.models import Classifier, data, fit, miscompiling
@@ -52,27 +53,31 @@ def fit_on_ranks(model, *callbacks, **arguments):
     return fit(model, *callbacks, train=data(24), strategy=strategy, devices=2, accelerator=accelerator)
 
 
-def train_both_ways():
+def train_both_ways(backend):
     torch.manual_seed(0)
     expected = fit_on_ranks(eager := Wide())
     torch.manual_seed(0)
     with mock.patch.object(CompileCache, "save", autospec=True, side_effect=CompileCache.save) as save:
-        actual = fit_on_ranks(model := Wide(), callback := Compile(fullgraph=True, check=True, cache_dir="cache"))
+        actual = fit_on_ranks(
+            model := Wide(), callback := Compile(backend=backend, fullgraph=True, check=True, cache_dir="cache")
+        )
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
     return callback.report, model.steps, eager.steps, save.called
 
 
-@pytest.mark.inductor
-@pytest.mark.slow
-def test_inductor_with_buckets_checkpointing_and_check(two_ranks):  # noqa: F811
-    results = two_ranks.run(train_both_ways)
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=[pytest.mark.inductor, pytest.mark.slow])]
+)
+def test_a_network_of_several_buckets_is_compiled_in_parts(two_ranks, backend):  # noqa: F811
+    results = two_ranks.run(train_both_ways, backend)
     for report, steps, eager_steps, _ in results:
-        assert (report.checked, report.graph_breaks, report.recompiles) == (("training_step",), (), ())
+        assert (report.graph_breaks, report.recompiles) == ((), ())
+        assert report.checked == ("stem", *(f"blocks.{index}" for index in range(4)), "head")
         assert [step.count("reduce") for step in steps] == [step.count("reduce") for step in eager_steps]
         assert steps[-1].count("reduce") > 2
         assert "backward" in steps[-1][steps[-1].index("reduce") :], "a reduction overlaps the backward pass"
     assert [saved for *_, saved in results] == [True, True]
-    assert sorted(os.listdir("cache")) == ["compile-cache-1.zip", "compile-cache.zip"]
+    assert backend != "inductor" or sorted(os.listdir("cache")) == ["compile-cache-1.zip", "compile-cache.zip"]
 
 
 class Idle(Classifier):
@@ -99,22 +104,39 @@ def test_a_head_outside_the_loss_gets_no_gradient(two_ranks):  # noqa: F811
     two_ranks.run(train_with_an_idle_head)
 
 
-def error_of(settings_by_rank):
+class Reducing(nn.Linear):
+    def forward(self, x):
+        count = (x > 0).sum().float()
+        torch.distributed.all_reduce(count)
+        return super().forward(x) / count
+
+
+def train_with_a_collective_and_a_wrong_rank():
+    backend = miscompiling if int(os.environ["RANK"]) else "aot_eager"
+    results = []
+    for callbacks in ([], [Compile(backend=backend, regions=["stem", "blocks"])]):
+        torch.manual_seed(0)
+        model = Classifier()
+        model.stem = Reducing(4, 8)
+        with warnings.catch_warnings(action="ignore", category=ForgeWarning):
+            results.append(fit_on_ranks(model, *callbacks))
+    torch.testing.assert_close(*results)
+    return callbacks[0].report
+
+
+def test_a_collective_runs_once_and_a_rank_falls_back_alone(two_ranks):  # noqa: F811
+    reports = two_ranks.run(train_with_a_collective_and_a_wrong_rank)
+    assert [len(report.fallbacks) for report in reports] == [0, 2]
+    for report in reports:
+        assert [(event.region, event.reason) for event in report.unchecked] == [("stem", "has collectives")]
+
+
+def error_with_a_bad_cache():
     with pytest.raises(ForgeError) as caught:
-        fit_on_ranks(Classifier(), Compile(**{"backend": "eager"} | settings_by_rank[int(os.environ["RANK"])]))
+        fit_on_ranks(Classifier(), Compile(backend="eager", cache_dir="file/cache"))
     return str(caught.value)
 
 
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        ([{"check": True}, {"check": True, "backend": miscompiling}], "differs from eager"),
-        ([{"cache_dir": "file/cache"}] * 2, "cannot be written"),
-    ],
-    ids=["check", "cache"],
-)
-def test_a_failure_on_one_rank_ends_both_with_its_cause(two_ranks, settings, cause):  # noqa: F811
+def test_a_cache_that_cannot_be_written_ends_both_ranks_with_its_cause(two_ranks):  # noqa: F811
     Path("file").touch()
-    errors = two_ranks.run(error_of, settings)
-    assert all(cause in error for error in errors)
-    assert sum(error.startswith("Rank") for error in errors) == (cause == "differs from eager")
+    assert all("cannot be written" in error for error in two_ranks.run(error_with_a_bad_cache))

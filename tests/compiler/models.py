@@ -1,6 +1,7 @@
 """Tiny models, and running them eagerly and compiled."""
 
 import copy
+import traceback
 
 import lightning.pytorch as pl
 import torch
@@ -14,7 +15,7 @@ from tests.helpers import make_trainer
 
 
 class Counting:
-    """A backend that runs graphs as they are, and keeps them."""
+    """A backend that runs graphs as they are, and keeps them. `runs` leaves out the runs that check a graph."""
 
     def __init__(self):
         self.graphs = []
@@ -25,7 +26,7 @@ class Counting:
         self.options = options
 
         def run(*args):
-            self.runs += 1
+            self.runs += not any(frame.f_code.co_name == "mismatch" for frame, _ in traceback.walk_stack(None))
             return graph(*args)
 
         return run

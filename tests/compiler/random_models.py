@@ -1,10 +1,11 @@
-"""LightningModules composed at random from kinds of block and from things that steps do.
+"""LightningModules composed at random from kinds of block, from habits of steps, and from `idioms`.
 
 All have the same widths, so that Inductor can reuse its kernels from one model to the next.
 """
 
 import dataclasses
 import random
+import re
 
 import lightning.pytorch as pl
 import torch
@@ -13,7 +14,10 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-WIDTH = 4
+from lightning_forge import Compile
+from tests.compiler import idioms
+from tests.compiler.idioms import WIDTH
+from tests.helpers import make_trainer
 
 
 class Residual(nn.Module):
@@ -117,16 +121,29 @@ class Checkpointed(Residual):
         return checkpoint(Residual.forward, self, x, use_reentrant=False)
 
 
+class SometimesCausal(Residual):
+    """Blocks of one class and size that compute different functions."""
+
+    def __init__(self):
+        super().__init__()
+        self.causal = torch.rand(()).item() < 0.5
+
+    def forward(self, x):
+        query = self.linear(x)[None]
+        return x + functional.scaled_dot_product_attention(query, query, query, is_causal=self.causal)[0]
+
+
 BLOCKS = (
-    *(Residual, Normalized, Dropping, BatchNormed, Checkpointed),
+    *(Residual, Normalized, Dropping, BatchNormed, Checkpointed, SometimesCausal),
     *(WritesWithOut, WritesInPlace, WritesToData, Queued, Reassigns),
     *(TwoOutputs, StoresASingularValue, Teacher),
 )
-IDIOMS = (
+HABITS = (
     *("returns an idle head", "returns a singular value", "uses the head later", "breaks the graph"),
     *("logs", "logs an item", "reads what it logged", "overrides log", "calls a metric"),
     *("appends", "counts", "draws from its own generator", "freezes a block"),
     *("retains a gradient", "penalizes a gradient", "optimizes by hand"),
+    *("logs its learning rate", "sets its learning rate"),
 )
 
 
@@ -134,65 +151,76 @@ IDIOMS = (
 class Recipe:
     block: type
     depth: int
-    side_by_side: bool
-    idioms: tuple[str, ...]
     regions: str
+    side_by_side: bool = False
+    habits: tuple[str, ...] = ()
+    in_step: tuple[str, ...] = ()
+    in_network: tuple[str, ...] = ()
 
     @classmethod
     def from_seed(cls, seed):
         rng = random.Random(seed)
-        regions = rng.choice(["auto", "auto", "steps", "blocks"])
-        block = BLOCKS[seed % len(BLOCKS)]
-        idioms = tuple(rng.sample(IDIOMS, rng.randint(1, 3)))
-        if block is Dropping:  # it has no layers, so it is no block; and a recomputation draws in another order
-            regions, idioms = "auto", tuple(idiom for idiom in idioms if idiom != "penalizes a gradient")
-        return cls(block, 4 if regions == "auto" else 2, rng.random() < 0.3, idioms, regions)
+        regions, side_by_side = rng.choice(["auto", "auto", "auto", "steps", "blocks"]), rng.random() < 0.3
+        habits = tuple(rng.sample(HABITS, rng.randint(0, 3)))
+        in_step, in_network = (tuple(rng.sample(list(idioms.IDIOMS), rng.randint(0, 2))) for _ in range(2))
+        return cls(BLOCKS[seed % len(BLOCKS)], 2, regions, side_by_side, habits, in_step, in_network)
 
     def build(self):
         torch.manual_seed(0)
-        return (Prefixing if "overrides log" in self.idioms else Composed)(self)
+        random.seed(0)
+        return (Prefixing if "overrides log" in self.habits else Composed)(self)
 
 
 class Composed(pl.LightningModule):
     def __init__(self, recipe):
         super().__init__()
-        self.idioms, self.side_by_side = recipe.idioms, recipe.side_by_side
+        self.habits, self.side_by_side = recipe.habits, recipe.side_by_side
         self.stem, self.head = nn.Linear(WIDTH, WIDTH, bias=False), nn.Linear(WIDTH, WIDTH, bias=False)
         self.blocks = nn.ModuleList(recipe.block() for _ in range(recipe.depth))
         if recipe.block is Dropping:
             self.blocks = nn.ModuleList(map(nn.Sequential, self.blocks))
-        self.blocks[1].requires_grad_("freezes a block" not in self.idioms)
-        self.automatic_optimization = "optimizes by hand" not in self.idioms
+        self.blocks[1:].requires_grad_("freezes a block" not in self.habits)
+        self.in_step, self.parts = recipe.in_step, idioms.Parts() if recipe.in_step else None
+        self.network = idioms.Network(recipe.in_network) if recipe.in_network else nn.Identity()
+        self.automatic_optimization = "optimizes by hand" not in self.habits
         self.error, self.rng = torchmetrics.MeanAbsoluteError(), random.Random(0)
+        self.has_head = any("head" in habit for habit in self.habits)
         self.history, self.count, self.prefix, self.retained = [], 0, "", None
 
     def forward(self, x):
         x = first = self.stem(x)
-        total = 0
+        total = 0 if self.blocks else x
         for block in self.blocks:
             x = block(first if self.side_by_side else x)
             x = x[0] if isinstance(x, tuple) else x
             total = total + x if self.side_by_side else x
-        return total, self.head(total)
+        return total, self.head(total) if self.has_head else None
 
     def training_step(self, batch, batch_idx):
-        idioms, extras = self.idioms, {}
-        if "penalizes a gradient" in idioms:
+        habits, extras = self.habits, {}
+        if "penalizes a gradient" in habits:
             batch = batch.clone().requires_grad_()
+        if "logs its learning rate" in habits:
+            self.log("rate", self.optimizers().param_groups[0]["lr"])
+        if "sets its learning rate" in habits:
+            self.optimizers().param_groups[0]["lr"] = 0.05 / (1 + batch_idx)
         features, predicted = self(batch)
-        loss = features.tanh().square().mean()
-        if "retains a gradient" in idioms:
+        result = self.network(features.tanh())
+        for name in self.in_step:
+            result = idioms.IDIOMS[name](self.parts, result.tanh())
+        loss = result.tanh().square().mean()
+        if "retains a gradient" in habits:
             features.retain_grad()
             self.retained = features
-        if "breaks the graph" in idioms:
+        if "breaks the graph" in habits:
             print(end="")
-        if "uses the head later" in idioms and batch_idx >= 2:
+        if "uses the head later" in habits and batch_idx >= 2:
             loss = loss + predicted.tanh().square().mean()
-        if "returns an idle head" in idioms:
+        if "returns an idle head" in habits:
             extras["predicted"] = predicted
-        if "returns a singular value" in idioms:
+        if "returns a singular value" in habits:
             extras["root"] = features.relu().sqrt()
-        if "penalizes a gradient" in idioms:
+        if "penalizes a gradient" in habits:
             loss = loss + 0.01 * torch.autograd.grad(features.sum(), batch, create_graph=True)[0].tanh().square().mean()
         loss = self.keep_books(loss, features, batch)
         if self.automatic_optimization:
@@ -203,29 +231,33 @@ class Composed(pl.LightningModule):
         return extras
 
     def keep_books(self, loss, features, batch):
-        idioms = self.idioms
-        if "logs" in idioms or "overrides log" in idioms:
+        habits = self.habits
+        if "logs" in habits or "overrides log" in habits:
             self.prefix = "first_"
             self.log("loss", loss)
             self.prefix = "second_"
             self.log_dict({"twice": 2 * loss})
             self.prefix = ""
-        if "logs an item" in idioms:
+        if "logs an item" in habits:
             self.log("item", loss.item())
-        if "reads what it logged" in idioms:
+        if "reads what it logged" in habits:
             self.log("read", loss)
             loss = loss * self.trainer.callback_metrics["read"]
-        if "calls a metric" in idioms:
+        if "calls a metric" in habits:
             loss = loss + 0.1 * self.error(features, batch.detach())
-        if "appends" in idioms:
+        if "appends" in habits:
             self.history.append(loss.detach())
             loss = loss + loss * self.history[0]
-        if "counts" in idioms:
+        if "counts" in habits:
             self.count += 1
             loss = loss / self.count
-        if "draws from its own generator" in idioms:
+        if "draws from its own generator" in habits:
             loss = loss * self.rng.random()
         return loss
+
+    def on_train_batch_end(self, *args):
+        for parts in filter(lambda part: isinstance(part, idioms.Parts), self.children()):
+            parts.rate += 0.1
 
     def configure_optimizers(self):
         # With weight decay, a zero gradient moves a weight that no gradient leaves alone.
@@ -254,3 +286,22 @@ class Trajectory(pl.Callback):
                 "retained": [] if model.retained is None else [model.retained.grad],
             }
         )
+
+
+def train(recipe, *callbacks):
+    model, trajectory = recipe.build(), Trajectory()
+    batches = torch.utils.data.DataLoader(torch.randn(4 * WIDTH, WIDTH), batch_size=WIDTH)
+    make_trainer(trajectory, *callbacks).fit(model, batches)
+    return trajectory.steps
+
+
+def assert_trains_like_eager(recipe, backend):
+    # Scalar kernels build faster, and the tensors are too small for vector instructions anyway.
+    options = {"cpp.simdlen": 1} if backend == "inductor" else None
+    callback = Compile(regions=recipe.regions, backend=backend, options=options)
+    expected, actual = train(recipe), train(recipe, callback)
+    print(recipe, callback.report, sep="\n")
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+    assert callback.report.graphs or recipe.regions == "blocks"
+    reasons = [event.reason for event in callback.report.fallbacks if "linalg.cholesky" not in event.reason]
+    assert not [reason for reason in reasons if re.search("could not be compiled|raised|differs from eager", reason)]

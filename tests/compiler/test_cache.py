@@ -19,9 +19,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch._inductor.codecache import FxGraphHashDetails
 
+import lightning_forge
 from lightning_forge.callbacks.compile import Compile
 from lightning_forge.common import files
-from lightning_forge.compiler import _torch, cache, compile_model, to_uncompiled
+from lightning_forge.compiler import _torch, cache, compile_model
 from lightning_forge.compiler.cache import CompileCache
 from lightning_forge.errors import CompileError, ForgeWarning
 from tests.compiler.models import Block, Classifier, data, fit, fit_like_eager
@@ -144,14 +145,15 @@ def test_built_kernels_are_collected_on_linux_and_windows(suffix, tmp_path, monk
     assert _torch.used_cache_files() == {kernel}
 
 
-def test_graphs_that_version_0_1_0_cached_are_never_looked_up():
+def test_graphs_that_another_version_cached_are_never_looked_up():
     def backend(graph, inputs):
         details.append(FxGraphHashDetails(None, [], {}, []).cache_key_tag)
         return graph
 
     details = []
     compile_model(Block(), backend=backend)(torch.ones(8))
-    assert details[0] != FxGraphHashDetails(None, [], {}, []).cache_key_tag
+    assert lightning_forge.__version__ in details[0]
+    assert not FxGraphHashDetails(None, [], {}, []).cache_key_tag
 
 
 def test_a_warm_run_does_not_write(machine):
@@ -161,14 +163,13 @@ def test_a_warm_run_does_not_write(machine):
     assert STORED.stat().st_ino == before
 
 
-def test_without_a_trainer_the_next_call_saves_and_so_does_uncompiling(machine):
+def test_without_a_trainer_each_new_graph_is_saved_at_once(machine):
     machine(FIRST)
     model = compile_model(Block(), backend="eager", cache_dir="cache")
     model(torch.ones(8))
-    model(torch.ones(2, 8))
     assert load(machine) == FIRST
     machine(SECOND)
-    to_uncompiled(model)
+    model(torch.ones(2, 8))
     assert load(machine) == FIRST | SECOND
 
 

@@ -1,6 +1,7 @@
 """A model that runs eagerly also runs compiled, and no part of a step happens twice."""
 
 import copy
+import itertools
 import logging
 
 import numpy as np
@@ -12,7 +13,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 from lightning_forge import CompileError, ForgeWarning, compile_model, compile_report
+from tests.callbacks.test_compile_idioms import CallsAChild
 from tests.compiler.models import Block, Classifier, Counting, data, fit_like_eager, run_like_eager
+from tests.helpers import run_python
 
 X = torch.linspace(-1, 1, 12).reshape(3, 4)
 
@@ -20,15 +23,12 @@ X = torch.linspace(-1, 1, 12).reshape(3, 4)
 class Counted(Classifier):
     """Its logged values show an effect that happens twice."""
 
-    def __init__(self, *, breaks=False):
+    def __init__(self):
         super().__init__(blocks=1)
-        self.breaks = breaks
         self.register_buffer("calls", torch.zeros(()))
 
     def training_step(self, batch, batch_idx):
         self.log("calls", self.calls.add_(1))
-        if self.breaks:
-            print(end="")
         return self.loss(batch)
 
 
@@ -42,16 +42,15 @@ def forge_warnings(caught):
     return [str(warning.message) for warning in caught if warning.category is ForgeWarning]
 
 
-@pytest.mark.parametrize("breaks", [False, True])
 @pytest.mark.parametrize(
     "backend", [without_tanh, aot_autograd(fw_compiler=nop, bw_compiler=without_tanh)], ids=["forward", "backward"]
 )
 @pytest.mark.heavy
-def test_a_backends_failure_leaves_the_other_layers_compiled_with_one_warning(backend, breaks):
+def test_a_backends_failure_leaves_the_other_layers_compiled_with_one_warning(backend):
     with pytest.warns(ForgeWarning, match="could not be compiled.*no lowering for tanh") as caught:
-        report, _ = fit_like_eager(Counted(breaks=breaks), {"backend": backend}, tolerance=1e-6)
+        report, _ = fit_like_eager(Counted(), {"backend": backend}, tolerance=1e-6)
     assert len(forge_warnings(caught)) == 1
-    assert {event.region for event in report.fallbacks} == {"training_step", "forward", "blocks.0"}
+    assert {event.region for event in report.fallbacks} == {"forward", "blocks.0"}
     assert {"stem", "blocks.0.linear", "head"} <= set(report.compiled)
 
 
@@ -63,16 +62,115 @@ def failing_to_run(graph, inputs):
 
 
 @pytest.mark.heavy
-def test_code_that_fails_to_run_is_replaced_by_its_graph():
+def test_code_that_fails_to_run_is_replaced_by_the_models_own():
     with pytest.warns(ForgeWarning, match="could not be launched") as caught:
         fit_like_eager(Classifier(0), {"backend": failing_to_run}, train=data(12))
     assert len(forge_warnings(caught)) == 1
 
 
 @pytest.mark.heavy
-def test_unless_it_may_have_written_to_a_buffer():
-    with pytest.raises(RuntimeError, match=r"(?s)could not be launched.*`exclude` or `enabled=False`"):
-        fit_like_eager(Counted(), {"backend": failing_to_run})
+def test_code_that_raises_later_updates_statistics_and_draws_once():
+    def failing_from_the_third_run(graph, inputs):
+        def run(*args):
+            outputs = graph(*args)
+            if next(runs) > 2:
+                raise RuntimeError("the kernel could not be launched")
+            return outputs
+
+        runs = itertools.count()
+        return run
+
+    with pytest.warns(ForgeWarning, match="raised as a graph.*could not be launched") as caught:
+        fit_like_eager(CallsAChild(), {"backend": failing_from_the_third_run})
+    assert len(forge_warnings(caught)) == 1
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.inductor)])
+@pytest.mark.parametrize("failing_call", [0, 1])
+def test_an_error_reaches_its_except_clause_and_leaves_the_modes_alone(backend, failing_call):
+    class Factorizing(nn.Linear):
+        def forward(self, matrix):
+            with torch.autocast("cpu", enabled=False), torch.no_grad():
+                try:
+                    matrix = torch.linalg.cholesky(matrix)
+                except torch.linalg.LinAlgError:
+                    matrix = matrix.abs()
+            return super().forward(matrix)
+
+    def run(model):
+        outputs = []
+        for call in range(3):
+            with torch.autocast("cpu"):
+                outputs.append(model(torch.eye(4) * (-1 if call == failing_call else 1)))
+            with torch.no_grad():
+                model.weight += 1  # autocast would miss this if it still took itself to be entered
+        return outputs, [output.requires_grad for output in outputs]
+
+    expected = run(copy.deepcopy(model := Factorizing(4, 4)))
+    with pytest.warns(ForgeWarning, match="raised as a graph.*cholesky"):
+        torch.testing.assert_close(run(compile_model(model, backend=backend)), expected)
+
+
+def test_an_assertion_on_a_tensor_raises_as_in_eager():
+    class Asserting(nn.Linear):
+        def forward(self, x):
+            assert x.isfinite().all(), "not finite"
+            return super().forward(x)
+
+    model = compile_model(Asserting(4, 4), backend="aot_eager")
+    model(X)
+    with pytest.raises(AssertionError, match="not finite"):
+        model(X / 0)
+
+
+DISTRIBUTIONS = """
+import torch
+from lightning_forge import compile_model
+
+compile_model(torch.nn.Linear(2, 2), backend="eager")(torch.ones(2))
+torch.distributions.Normal(0.0, -1.0)
+"""
+
+
+@pytest.mark.heavy
+def test_distributions_still_check_their_arguments_after_the_first_compilation():
+    assert "ValueError: Expected parameter scale" in run_python("-c", DISTRIBUTIONS, check=False).stderr
+
+
+@pytest.mark.heavy
+def test_lazy_layers_draw_what_they_draw_in_eager():
+    def run(**settings):
+        torch.manual_seed(0)
+        model = compile_model(nn.Sequential(nn.LazyLinear(4), nn.Dropout()), backend="eager", **settings)
+        return [model(X) for _ in range(3)]
+
+    torch.testing.assert_close(run(), run(enabled=False))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(("is_training", "is_compiled"), [(True, True), (False, False)])
+@pytest.mark.heavy
+def test_a_transformer_encoder_gives_eagers_values_at_padded_positions(is_training, is_compiled):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), 1).train(is_training)
+    padding = torch.tensor([[False, False, True]])
+    with torch.no_grad():
+        expected = model(X[None], src_key_padding_mask=padding)
+        torch.testing.assert_close(
+            compile_model(model, backend="eager")(X[None], src_key_padding_mask=padding), expected
+        )
+    assert ("forward" in compile_report(model).compiled) == is_compiled
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_an_input_at_an_offset_is_not_taken_for_one_that_is_written(writes):
+    class Maybe(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.add_(1) if writes else x)
+
+    model = compile_model(Maybe(4, 4), backend="aot_eager")
+    with torch.inference_mode():
+        model(X.clone()[1:])
+    assert compile_report(model).graphs == (not writes)
 
 
 def test_a_bad_input_raises_as_in_eager_and_the_next_one_is_compiled():
@@ -144,10 +242,10 @@ class Deep(nn.Module):
         return self.blocks(x)
 
 
-def test_auto_compiles_the_blocks_when_a_graph_break_lies_deep_in_the_model():
+def test_a_graph_break_deep_in_the_model_leaves_all_else_compiled_and_is_reported_once():
     report, _ = run_like_eager(nn.Sequential(nn.Linear(4, 4), Deep()), X)
-    assert (report.compiled, report.graphs) == (tuple(f"1.blocks.{index}" for index in range(4)), 1)
-    assert "repeated blocks are compiled" in report.fallbacks[0].reason
+    assert (report.compiled, [event.region for event in report.fallbacks]) == (("0", "1.blocks"), ["1", "forward"])
+    assert [event.file for event in report.graph_breaks] == [__file__]
 
 
 @pytest.mark.heavy
@@ -157,11 +255,11 @@ def test_a_graph_break_inside_checkpointing_leaves_the_layers_compiled():
             return checkpoint(lambda x: print(end="") or Block.forward(self, x), x, use_reentrant=False)
 
     report, _ = run_like_eager(Checkpointing(4), X, backend="aot_eager")
-    assert (report.compiled, report.graphs) == (("forward", "linear", "norm"), 2)
+    assert (report.compiled, report.graphs) == (("linear", "norm"), 2)
 
 
 def test_fullgraph_raises_for_a_deep_break():
-    with pytest.raises(CompileError, match="Cannot compile one graph"):
+    with pytest.raises(CompileError, match="cannot be one graph"):
         compile_model(nn.Sequential(Deep()), backend="eager", fullgraph=True)(X)
 
 

@@ -1,4 +1,4 @@
-"""Pickles that version 0.1.0 wrote, and the names that new ones hold."""
+"""Pickles that releases wrote, and the names that new ones hold."""
 
 import copy
 import io
@@ -24,6 +24,7 @@ def load(name):
     ("name", "settings", "compiled"),
     [
         ("auto.pkl", {}, ("forward",)),
+        ("auto-0.2.0.pkl", {}, ("forward",)),
         ("steps.pt", {"regions": "steps", "dynamic": True}, ("forward",)),
         ("blocks.pkl", {"regions": "blocks"}, ("blocks.0", "blocks.1")),
         ("listed.pt", {"regions": ("head", Block), "exclude": ("blocks.1",)}, ("blocks.0", "head")),
@@ -32,11 +33,11 @@ def load(name):
 def test_a_released_pickle_runs_compiled_and_uncompiles(name, settings, compiled):
     model, eager = copy.deepcopy(load(name)), Classifier()
     eager.load_state_dict(model.state_dict())
-    assert compile_settings(model).changed() == {"backend": "eager"} | settings
+    assert compile_settings(model).changed() == {"backend": "eager", "check": False} | settings
     assert torch.equal(model(X), eager(X))
     assert compile_report(model).compiled == compiled
     assert not is_compiled(to_uncompiled(model))
-    assert all("forward" not in found for found in attributes(model).values())
+    assert all(not {"forward", "__getstate__"} & found.keys() for found in attributes(model).values())
 
 
 def test_a_new_pickle_names_only_stable_paths():
@@ -58,3 +59,10 @@ def test_a_released_callback_keeps_its_report_and_trains():
     assert (callback.report.compiled, callback.report.graphs) == (("blocks.0", "blocks.1"), 1)
     fit(Classifier(3), callback, max_steps=1)
     assert len(callback.report.compiled) == 3
+
+
+def test_a_callback_of_0_2_0_that_was_still_measuring_trains():
+    callback = load("callback-0.2.0.pkl")
+    assert (callback.settings.measure, callback.report.unchecked) == (20, ())
+    fit(Classifier(), callback, max_epochs=4)
+    assert callback.report.checked == ("blocks.0", "blocks.1")

@@ -107,16 +107,20 @@ DECODERS = {
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("decoder", DECODERS)
-def test_a_hugging_face_decoder_shares_one_graph_with_its_cache_on(decoder):
+def test_the_layers_of_a_hugging_face_decoder_share_graphs_with_its_cache_on(decoder):
     def logits_and_cache(output):
         assert type(output.past_key_values.layers) is list
         return torch.cat([output.logits.flatten(), *(layer.keys.flatten() for layer in output.past_key_values.layers)])
 
     tokens = torch.arange(10).reshape(2, 5)
-    report, backend = run_like_eager(
-        DECODERS[decoder](), tokens, pick=logits_and_cache, regions="blocks", fullgraph=True
-    )
-    assert (report.graphs, report.recompiles, backend.runs) == (1, (), 20)
+    model = DECODERS[decoder]()
+    report, _ = run_like_eager(model, tokens, pick=logits_and_cache, regions="blocks", fullgraph=True)
+    assert (report.graphs <= 4, report.recompiles) == (True, ())
+    assert sum(name.endswith("mlp") for name in report.shared) == 10, "keys and values have gradients of their own"
+    with torch.no_grad():
+        model(tokens)
+    assert compile_report(model).graphs == report.graphs + 1
+    assert len(compile_report(model).shared) == len(report.shared) + 10
 
 
 @pytest.mark.heavy
@@ -127,3 +131,58 @@ def test_generation_reads_each_layers_own_cache():
     compile_model(model, backend="eager", regions="blocks", check=True)
     torch.testing.assert_close(model.generate(torch.tensor([[3, 4, 5]]), **arguments).logits, expected)
     assert compile_report(model).graphs <= 3
+
+
+def tower(blocks, width=1000, outputs=2):
+    return nn.Sequential(nn.Linear(4, width), *(Block(width) for _ in range(blocks)), nn.Linear(width, outputs))
+
+
+@pytest.mark.parametrize(
+    ("make", "is_block_by_block"),
+    [
+        (lambda: tower(4, 999), True),  # 1,000,998 weights in a block
+        (lambda: tower(4, 998), False),
+        (lambda: tower(3), False),
+        (lambda: tower(4, outputs=4000), True),  # the blocks are just over half
+        (lambda: tower(4, outputs=4010), False),
+        (lambda: nn.Sequential(nn.Embedding(5000, 1000), *tower(4)[1:]), True),
+        (lambda: nn.Sequential(*(nn.Sequential(nn.Conv2d(400, 400, 3), nn.ReLU()) for _ in range(4))), False),
+    ],
+    ids=["large", "small", "few", "over half", "under half", "beside a table", "convolutions"],
+)
+def test_auto_goes_block_by_block_where_large_blocks_hold_most_of_the_work(make, is_block_by_block):
+    with torch.device("meta"):
+        model = make()
+    compile_model(model, backend="eager")
+    compiled = [name for name, part in model.named_modules() if "forward" in vars(part)]
+    assert compiled == (["1", "2", "3", "4"] if is_block_by_block else [""])
+    assert compile_report(model).choice.startswith("block by block" if is_block_by_block else "whole networks")
+
+
+@pytest.mark.heavy
+def test_the_report_lists_the_blocks_that_share_a_graph():
+    model = nn.Sequential(*(Block(4) for _ in range(4)))
+    model[2].norm.eps = 0.1
+    report, _ = run_like_eager(model, X, regions="blocks")
+    assert (report.graphs, report.shared) == (3, ("1", "3")), "the input of the first has no gradient"
+
+
+@pytest.mark.heavy
+def test_blocks_that_look_alike_each_do_their_own_work():
+    model = nn.Sequential(nn.Linear(4, 4), *(Block(4) for _ in range(6)))
+    model[1].requires_grad_(False)
+    model[2].linear.register_forward_hook(lambda *arguments: -arguments[2])
+    model[3].linear.weight = model[2].linear.weight
+    model[4].norm.eval()
+    model[5].linear.forward = torch.sin
+    report, _ = run_like_eager(model, X, backend="aot_eager", regions="blocks")
+    assert (len(report.compiled), report.fallbacks) == (6, ())
+
+
+@pytest.mark.heavy
+def test_many_blocks_with_constants_of_their_own_stay_under_the_recompile_limit():
+    model = nn.Sequential(*(Block(4) for _ in range(10)))
+    for index, block in enumerate(model):
+        block.norm.eps = 0.1 * (1 + index)
+    report, _ = run_like_eager(model, X, regions="blocks")
+    assert (len(report.compiled), report.fallbacks, report.recompiles) == (10, (), ())

@@ -1,5 +1,6 @@
 """Compiling in place, and getting the plain module back."""
 
+import concurrent.futures
 import contextvars
 import copy
 import inspect
@@ -275,3 +276,45 @@ def test_threads_can_share_a_module():
         thread.join()
     assert sum(torch.equal(output, expected) for output in outputs) == 200
     assert attributes(model) == before
+
+
+@pytest.mark.heavy
+def test_threads_can_make_the_first_calls_together():
+    model = nn.Sequential(*(Block(4) for _ in range(3)))
+    sizes = [1, 2, 3, 3]
+    expected = [model(X[:rows]) for rows in sizes]
+    compile_model(model, backend="aot_eager")
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(lambda rows: model(X[:rows]), 5 * sizes)), 5 * expected)
+    assert (compile_report(model).compiled, compile_report(model).fallbacks) == (("forward",), ())
+
+
+def by_hand(module):
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    return twin
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, by_hand, lambda module: copy.copy(by_hand(module))])
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_shallow_copy_runs_the_weights_that_it_is_given(duplicate, has_hook):
+    model = compile_model(nn.Linear(4, 2), backend="eager")
+    if has_hook:
+        model.register_forward_hook(lambda *_: None)
+    original, twin = model(X), duplicate(model)
+    twin._parameters = {"weight": torch.ones(2, 4), "bias": None}
+    for each in (twin, copy.deepcopy(twin)):
+        assert torch.equal(each(X), X @ torch.ones(4, 2))
+    assert torch.equal(model(X), original)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated")
+@pytest.mark.parametrize("regions", ["auto", "blocks"])
+@pytest.mark.parametrize(
+    "convert", [torch.jit.script, lambda model: torch.jit.trace(model, X), torch.fx.symbolic_trace]
+)
+def test_torchs_other_tracers_take_a_compiled_module(convert, regions):
+    model = nn.Sequential(Block(4), Block(4))
+    expected = model(X)
+    compile_model(model, backend="eager", regions=regions)(X)
+    torch.testing.assert_close(convert(model)(X), expected)

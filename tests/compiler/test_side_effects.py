@@ -1,4 +1,4 @@
-"""A step cannot tell that its bookkeeping is kept out of the graph."""
+"""A compiled step cannot tell that its bookkeeping is kept out of the graph."""
 
 import collections
 import copy
@@ -79,6 +79,22 @@ def numpy_generator(self, output, target):
     return output.square().mean() * np.random.uniform(1, 2)
 
 
+def logs_what_can_be_logged(self, output, target):
+    for name, value in {"loss": output.mean(), "errors": output}.items():
+        try:  # noqa: SIM105
+            self.log(name, value)
+        except ValueError:
+            pass
+    return output.square().mean()
+
+
+def logs_a_metric_and_updates_it(self, output, target):
+    self.error(output, target)
+    self.log("error", self.error)
+    self.error(-output, target)
+    return output.square().mean()
+
+
 class Seeding(pl.Callback):
     def on_fit_start(self, trainer, pl_module):
         pl.seed_everything(0, verbose=False)
@@ -89,11 +105,14 @@ class Seeding(pl.Callback):
     [
         *(list_under_another_name, reads_what_it_logged, own_generator, shuffles, numpy_generator),
         *(metric_is_a_tensor, metric_as_the_loss, metric_setting_changed_afterwards, composed_metric, copied_metric),
+        *(logs_what_can_be_logged, logs_a_metric_and_updates_it),
     ],
 )
 @pytest.mark.heavy
 def test_the_step_sees_what_it_sees_in_eager(step):
-    report, _ = fit_like_eager(Stepping(step), train=data(16), callbacks=lambda: [Seeding()], tolerance=1e-6)
+    report, _ = fit_like_eager(
+        Stepping(step), train=data(16), settings={"regions": "steps"}, callbacks=lambda: [Seeding()], tolerance=1e-6
+    )
     assert report.graphs
 
 
@@ -109,7 +128,7 @@ def test_an_overridden_log_reads_the_module_as_it_is_at_the_call():
         self.prefix = ""
         return loss
 
-    _, logged, _ = fit(Prefixing(step), Compile(backend="eager", fullgraph=True), train=data(8))
+    _, logged, _ = fit(Prefixing(step), Compile(backend="eager", regions="steps", fullgraph=True), train=data(8))
     assert list(logged) == ["train_loss"]
 
 
@@ -120,7 +139,7 @@ def test_what_was_logged_before_an_error_is_kept():
         raise KeyError
 
     with pytest.raises(KeyError):
-        fit(model := Stepping(step), Compile(backend="eager"))
+        fit(model := Stepping(step), Compile(backend="eager", regions="steps"))
     assert list(model.trainer.fit_loop.epoch_loop._results) == ["training_step.before"]
 
 
@@ -132,5 +151,5 @@ def test_a_thousand_logging_calls_are_one_graph():
             self.log(f"key{number}", loss if number % 100 == 0 else float(number))
         return loss
 
-    report, _ = fit_like_eager(Stepping(step), train=data(4))
+    report, _ = fit_like_eager(Stepping(step), {"regions": "steps"}, train=data(4))
     assert (report.graphs, report.graph_breaks, report.fallbacks) == (1, (), ())

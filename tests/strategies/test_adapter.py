@@ -39,7 +39,6 @@ def test_strategies_that_compile(strategy):
     [
         (ForgeFSDPStrategy(use_orig_params=False), {}, "use_orig_params=True"),
         (FSDPStrategy(use_orig_params=False), {}, "use_orig_params=True"),
-        ("forge_fsdp2", {"check": True}, r"check=True.*ForgeModelParallelStrategy.*ddp"),
         ("forge_fsdp2", {"regions": "steps", "fullgraph": True}, 'regions="blocks"'),
         ("xla", {}, "xla|XLA"),
     ],

@@ -1,7 +1,6 @@
 """The `Export` callback: when a fit's model is sampled, tried and exported."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,9 @@ from lightning_forge.callbacks.export.loggers import log_reports
 from lightning_forge.callbacks.export.run import ExportRun, NotFitted
 from lightning_forge.callbacks.export.validation import checked_limits, unlogged_metrics
 from lightning_forge.common.arguments import choice, flag, suggest
-from lightning_forge.common.console import above_progress_bar
+from lightning_forge.common.console import warn
 from lightning_forge.common.files import absolute
-from lightning_forge.errors import ExportError, ForgeWarning
+from lightning_forge.errors import ExportError
 from lightning_forge.exporter import ExportReport, ExportSettings, check_example, check_paths, output_paths
 from lightning_forge.strategies import StrategyAdapter
 
@@ -307,8 +306,7 @@ class Export(ForgeCallback):
 
 def _warn(trainer: pl.Trainer, message: str) -> None:
     if trainer.is_global_zero:
-        with above_progress_bar():
-            warnings.warn(message, ForgeWarning, stacklevel=1)
+        warn(message)
 
 
 def _checked_weights(weights: str | Path) -> str | Path:

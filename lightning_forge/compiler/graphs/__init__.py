@@ -1,1 +1,1 @@
-"""The graphs that Dynamo captures: compiling them, and keeping their gradients equal to eager's."""
+"""The graphs that Dynamo captures: deciding which may be compiled, checking them, and running them."""

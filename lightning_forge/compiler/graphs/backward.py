@@ -1,196 +1,141 @@
-"""Making the backward pass of a compiled graph behave as eager's does.
+"""Making the one autograd node of a compiled graph behave as eager's nodes do.
 
-AOTAutograd turns a graph into one autograd node. That node gives zeros where eager gives no gradient, cannot be
-differentiated twice, and hides the tensors inside it. A hook on the node corrects these.
+The node cannot be differentiated twice, gives zeros where eager gives no gradient, and may read an input or an output
+that eager does not, after the caller has overwritten it.
 """
 
-import contextlib
 import functools
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from lightning_forge.compiler import _torch
-from lightning_forge.compiler.graphs.analysis import GraphFacts
+from lightning_forge.compiler.graphs import safety
+from lightning_forge.compiler.graphs.eager import EagerGraph
 from lightning_forge.errors import CompileError
 
 Gradients = tuple[Tensor | None, ...]
 
 
+def exact_copy(tensor: Tensor) -> Tensor:
+    """Return a detached copy with the same strides, which compiled code relies on."""
+    tensor = tensor.detach()
+    copy = tensor.clone()
+    if tensor.layout != torch.strided or copy.stride() == tensor.stride() or not tensor.numel():
+        return copy
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
 class _SaveInputs(torch.autograd.Function):
-    """Holds tensors as autograd does: checkpointing can free them, and a later write to them is noticed."""
+    """Holds tensors as autograd does, so that activation checkpointing can free them."""
 
     @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> Tensor:
         ctx.save_for_backward(*tensors)
         return torch.empty(0)
 
 
-class BackwardHook:
-    """Corrects the gradients of one call of a compiled graph. Make it before the call, and `attach` it afterwards.
-
-    Args:
-        run_eagerly: Called with a reason when later calls should not be compiled.
-    """
+class BackwardPass:
+    """Looks after the autograd nodes of one graph. Make it while the graph still has its fake tensors."""
 
     def __init__(
-        self, graph: fx.GraphModule, facts: GraphFacts, args: Sequence[Any], run_eagerly: Callable[[str], None]
+        self, graph: fx.GraphModule, inputs: list[Any], eager: EagerGraph, on_double_backward: Callable[[], None]
     ) -> None:
-        self._graph, self._facts, self._run_eagerly = graph, facts, run_eagerly
-        self._args = list(args)
-        self._can_recompute = not any(args[index].requires_grad for index in facts.mutated)
-        for index in facts.mutated if self._can_recompute else ():
-            self._args[index] = args[index].clone()
-        self._tensors = [index for index, value in enumerate(args) if isinstance(value, Tensor)]
-        self._ambient = _AmbientState({args[index].device for index in self._tensors})
-        self._saved: Tensor | None = None
+        self._eager, self._on_double_backward = eager, on_double_backward
+        self._kept_by_eager = safety.kept_by_eager(graph)
+        self._outputs = safety.outputs_with_gradient(graph)
+        self._statistics = safety.running_statistics(graph)
+        # Weights outlive the call anyway, and running statistics do not enter the result.
+        self._activations = [
+            index
+            for index, value in enumerate(inputs)
+            if type(value) is Tensor and not value.is_inference() and index not in self._statistics
+        ]
+        self._is_recomputed = _torch.has_saved_tensor_hooks()
+        self._anchor = torch.empty(0, device="cpu", requires_grad=True)
+        # For each output of the node, by its number: the graph's output, and whether that is a view of it.
+        self._roots: dict[int, tuple[int, bool]] | None = None
+        self._exposed: list[int] = []
 
-    def attach(self, args: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """Hook the autograd node behind `outputs`, if the backend made one."""
-        of_inputs = {id(_torch.base_of(args[index])) for index in self._tensors}
-        # Each output of the node, by its number: the graph's outputs that are that tensor, or views of it.
-        self._outputs: dict[int, list[tuple[int, bool]]] = {}
-        node = None
-        for index in self._facts.sources:
-            output = outputs[index]
-            owner = output if _torch.is_compiled_node(output.grad_fn) else _torch.base_of(output)
-            if _torch.is_compiled_node(owner.grad_fn) and id(_torch.base_of(output)) not in of_inputs:
-                node = owner.grad_fn
-                self._outputs.setdefault(owner.output_nr, []).append((index, owner is not output))
-        if node is None:
+    def attach(self, args: Sequence[Any], outputs: Sequence[Any], random_states: list[Tensor]) -> None:
+        """Hook the autograd node of one call, if the backend made one."""
+        if self._roots is None:
+            self._inspect(args, outputs)
+        if not self._roots:
             return
-        if self._can_recompute:
-            self._saved = _SaveInputs.apply(*(self._args[index] for index in self._tensors))  # type: ignore[no-untyped-call]
-        self._args = [None if isinstance(value, Tensor) else value for value in self._args]
-        self._interior = {index: weakref.ref(outputs[index]) for index in self._facts.interior}
-        self._edges = node.next_functions
-        _torch.allow_retain_graph(node)
-        node.register_hook(self._correct)
+        node = _root(outputs, *next(iter(self._roots.values()))).grad_fn
+        if self._exposed:
+            _torch.replace_saved(node, self._exposed, exact_copy)
+        activations = [args[index] for index in self._activations]
+        call = [args, _torch.versions(activations), random_states]
+        if self._is_recomputed:
+            held = [None if index in self._activations else value for index, value in enumerate(args)]
+            call[:2] = held, _SaveInputs.apply(self._anchor, *activations)  # type: ignore[no-untyped-call]
+        node.register_prehook(functools.partial(self._intercept, call))
 
-    def _correct(self, gradients: Gradients, tangents: Gradients) -> Gradients:
-        try:
-            retained = {index: ref() for index, ref in self._interior.items() if getattr(ref(), "retains_grad", False)}
-            if torch.is_grad_enabled() or retained:
-                gradients = self._recompute(tangents, retained)
-            elif any(tangent is None for tangent in tangents):
-                gradients = self._without_unused(gradients, tangents)
-            else:
-                return gradients
-            pairs = zip(self._edges, gradients, strict=True)
-            _skip_hooks_without_gradient(node for (node, _), gradient in pairs if gradient is None)
-            return gradients
-        finally:
-            if not _torch.backward_keeps_graph():
-                self._saved, self._edges = None, ()
+    def _inspect(self, args: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """Learn from the first call how the backend has built the node."""
+        roots, node = {}, None
+        given = {id(_torch.base_of(value)) for value in args if isinstance(value, Tensor)}
+        for index in self._outputs:
+            is_view = not _torch.is_compiled_node(outputs[index].grad_fn)
+            root = _root(outputs, index, is_view)
+            if _torch.is_compiled_node(root.grad_fn) and id(_torch.base_of(root)) not in given:
+                roots[root.output_nr], node = (index, is_view), root.grad_fn
+        if node is not None:
+            _torch.allow_retain_graph(node)
+        if node is not None and not self._is_recomputed:  # then hooks decide what is kept, in eager too
+            pairs = zip([*args, *outputs], self._kept_by_eager, strict=True)
+            free = {safety.memory_of(value) for value, is_kept in pairs if not is_kept} - {None}
+            self._exposed = [place for place, one in enumerate(node.saved_tensors) if safety.memory_of(one) in free]
+        self._roots = roots
 
-    def _input_of_each_edge(self) -> list[int | None]:
-        """Return, for each gradient of the node, the position of the graph's input that it belongs to."""
-        saved_edges = () if self._saved is None else self._saved.grad_fn.next_functions  # type: ignore[union-attr]
-        positions = dict(zip(saved_edges, self._tensors, strict=False))
-        return [None if edge[0] is None else positions.get(edge) for edge in self._edges]
+    def _intercept(self, call: list[Any], tangents: Gradients) -> Gradients | None:
+        """Before the node runs: if its gradients would not be eager's, have them replaced."""
+        saved = list(call)
+        if not _torch.backward_keeps_graph():
+            call.clear()
+        is_used = any(tangent is not None for tangent in tangents)  # a custom Function can return None
+        if is_used and not torch.is_grad_enabled():
+            return None
 
-    def _without_unused(self, gradients: Gradients, tangents: Gradients) -> Gradients:
-        """Drop the zeros of inputs that only outputs without a gradient depend on."""
-        used = [number for number, tangent in enumerate(tangents) if tangent is not None]
-        if not used:
-            return (None,) * len(gradients)
-        if not self._outputs.keys() >= set(used):
-            return gradients
-        sources = self._facts.sources
-        reached = (sources[index] for number in used for index, _ in self._outputs[number])
-        unused = frozenset().union(*sources.values()).difference(*reached)
-        pairs = zip(self._input_of_each_edge(), gradients, strict=True)
-        return tuple(None if position in unused else gradient for position, gradient in pairs)
+        def replace(gradients: Gradients, _: Gradients) -> Gradients:
+            handle.remove()
+            return self._recompute(tangents, *saved) if is_used else (None,) * len(gradients)
 
-    def _recompute(self, tangents: Gradients, retained: dict[int, Any]) -> Gradients:
-        """Run the graph again eagerly, for gradients that can be differentiated, and for those of its own tensors."""
-        create_graph = torch.is_grad_enabled()
-        need = "a double backward (`create_graph=True`)" if create_graph else "`retain_grad()` on one of its tensors"
-        try:
-            args, outputs = self._replay()
-            roots = {}
-            for number, tangent in enumerate(tangents):
-                if tangent is not None:
-                    index, is_view = self._outputs[number][0]
-                    roots[_torch.base_of(outputs[index]) if is_view else outputs[index]] = tangent
-            wanted = {index: args[index] for index in self._tensors if args[index].requires_grad}
-            targets = [*wanted.values(), *(outputs[index] for index in retained)]
-            found = torch.autograd.grad(
-                list(roots), targets, list(roots.values()), create_graph=create_graph, allow_unused=True
-            )
-        except (RuntimeError, KeyError) as error:
+        handle = _torch.running_node().register_hook(replace)
+        return tuple(None if tangent is None else tangent.detach() for tangent in tangents)
+
+    def _recompute(self, tangents: Gradients, held: list[Any], saved: Any, random_states: list[Tensor]) -> Gradients:
+        """Run the graph again eagerly, for gradients that can be differentiated."""
+        assert self._roots is not None
+        args, edges = list(held), _torch.running_node().next_functions
+        if self._is_recomputed:
+            for index, tensor in zip(self._activations, saved.grad_fn.saved_tensors, strict=True):
+                args[index] = tensor
+        elif saved != _torch.versions([args[index] for index in self._activations]):
             raise CompileError(
-                f"A compiled graph needs {need}, and could not be run again eagerly for it: {error}\n"
-                "Keep its layers eager with `exclude`, or set `enabled=False`."
-            ) from error
-        for (index, tensor), gradient in zip(retained.items(), found[len(wanted) :], strict=True):
-            if gradient is not None:  # autograd has already added what came from outside the graph
-                tensor.grad = gradient - roots.get(outputs[index], 0) + (0 if tensor.grad is None else tensor.grad)
-        self._run_eagerly(f"needs {need}, which compiled graphs do not support")
-        by_position: dict[int | None, Tensor | None] = dict(zip(wanted, found, strict=False))
-        return tuple(map(by_position.get, self._input_of_each_edge()))
-
-    def _replay(self) -> tuple[list[Any], Sequence[Any]]:
-        if self._saved is None:
-            raise RuntimeError("it changes its input in place.")
-        args = list(self._args)
-        with torch.enable_grad(), self._ambient.restored():
-            for index, tensor in zip(self._tensors, self._saved.grad_fn.saved_tensors, strict=True):  # type: ignore[union-attr]
-                # A view stops `autograd.grad` at this input. A copy keeps buffers from being updated twice.
-                args[index] = tensor.view_as(tensor) if tensor.requires_grad else tensor.clone()
-            return args, _torch.EagerInterpreter(self._graph).run(*args)
+                "A double backward (`create_graph=True`) needs an input of a compiled method that has been changed in "
+                "place since. Change a copy, or keep that method's layers eager with `exclude`."
+            )
+        inputs = {}
+        for index, value in enumerate(args):
+            if index in self._statistics:
+                args[index] = value.clone()
+            elif isinstance(value, Tensor) and value.requires_grad:
+                edge = torch.autograd.graph.get_gradient_edge(value)
+                args[index] = inputs[edge.node, edge.output_nr] = value.view_as(value)  # `grad` stops at the view
+        outputs = self._eager.repeat(args, random_states)
+        used = {number: tangent for number, tangent in enumerate(tangents) if tangent is not None}
+        roots = [_root(outputs, *self._roots[number]) for number in used]
+        found = torch.autograd.grad(roots, [*inputs.values()], [*used.values()], create_graph=True, allow_unused=True)
+        if not self._is_recomputed:  # activation checkpointing must recompute in the way that it computed
+            self._on_double_backward()
+        return tuple(map(dict(zip(inputs, found, strict=True)).get, edges))
 
 
-class _AmbientState:
-    """The random generators and autocast settings under which a graph ran."""
-
-    def __init__(self, devices: set[torch.device]) -> None:
-        self._devices = [device for device in devices if device.type not in ("cpu", "meta")]
-        self._generators = self._read_generators()
-        kinds = filter(torch.amp.is_autocast_available, {device.type for device in devices})
-        self._autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
-
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._write_generators, self._read_generators())
-            self._write_generators(self._generators)
-            for kind, dtype, enabled in self._autocast:
-                stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-            yield
-
-    def _read_generators(self) -> list[Tensor]:
-        return [torch.get_rng_state(), *(torch.get_device_module(one).get_rng_state(one) for one in self._devices)]
-
-    def _write_generators(self, states: list[Tensor]) -> None:
-        torch.set_rng_state(states[0])
-        for device, state in zip(self._devices, states[1:], strict=True):
-            torch.get_device_module(device).set_rng_state(state, device)
-
-
-def _skip_hooks_without_gradient(nodes: Iterable[Any]) -> None:
-    """Until this backward pass ends, keep None from the hooks of parameters behind `nodes`. Eager never calls them."""
-    pending, seen = list(nodes), set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen or _torch.is_compiled_node(node):
-            continue
-        seen.add(node)
-        pending += [following for following, _ in node.next_functions]
-        hooks = _torch.gradient_hooks(node)
-        for key, hook in list(hooks.items()):
-            if getattr(hook, "func", None) is not _call_if_defined:
-                hooks[key] = functools.partial(_call_if_defined, hook)
-                _torch.after_backward(functools.partial(_restore_hook, hooks, key, hook))
-
-
-def _call_if_defined(hook: Callable[[Tensor], Any], gradient: Tensor | None) -> Any:
-    return None if gradient is None else hook(gradient)
-
-
-def _restore_hook(hooks: dict[int, Any], key: int, hook: Any) -> None:
-    if key in hooks:
-        hooks[key] = hook
+def _root(outputs: Sequence[Any], index: int, is_view: bool) -> Any:
+    return _torch.base_of(outputs[index]) if is_view else outputs[index]

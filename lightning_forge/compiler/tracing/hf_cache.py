@@ -10,8 +10,6 @@ from typing import Any
 
 from torch import nn
 
-from lightning_forge.compiler import _torch
-
 DYNAMIC_SOURCE = r".*\.layer_idx$"
 
 
@@ -21,15 +19,12 @@ class _View:
     def __init__(self, layers: list[Any], layer_idx: int) -> None:
         self.layers, self.layer_idx, self.own = layers, layer_idx, layers[layer_idx]
 
-    @_torch.inline_only
     def __getitem__(self, index: Any) -> Any:
         return self.own if index == self.layer_idx else self.layers[index]
 
-    @_torch.inline_only
     def __len__(self) -> int:
         return len(self.layers)
 
-    @_torch.inline_only
     def __iter__(self) -> Iterator[Any]:
         return iter(self.layers)
 
@@ -44,12 +39,12 @@ def layer_index(block: nn.Module) -> int | None:
 
 
 @contextlib.contextmanager
-def own_layer_first(arguments: Iterable[Any], index: int | None) -> Iterator[None]:
+def own_layer_first(arguments: Iterable[Any], index: int) -> Iterator[None]:
     """Put a view in place of the `layers` of each key-value cache among `arguments`."""
-    caches = [] if index is None else [(cache, cache.layers) for value in arguments for cache in _caches(value, index)]
+    caches = [(cache, cache.layers) for value in arguments for cache in _caches(value, index)]
     try:
         for cache, layers in caches:
-            cache.layers = _View(layers, index or 0)
+            cache.layers = _View(layers, index)
         yield
     finally:
         for cache, layers in caches:

@@ -48,18 +48,6 @@ class Signalled(models.BuiltInInit):
         return self(tokens)
 
 
-class SignalledInTheCheck(Signalled):
-    def is_due(self):
-        return True
-
-    @torch.compiler.disable
-    def signal_once(self):
-        if not Path(f"checking{os.getpid()}").exists():
-            Path(f"checking{os.getpid()}").touch()
-            torch.distributed.barrier()  # both ranks are in the check
-        super().signal_once()
-
-
 def ends_by_sigterm(strategy, callback, model):
     before = signal.getsignal(signal.SIGTERM)
     with pytest.raises(SIGTERMException):
@@ -71,12 +59,6 @@ def ends_by_sigterm(strategy, callback, model):
 def test_sigterm_during_the_preflight(two_ranks, strategy):
     assert two_ranks.run(ends_by_sigterm, strategy, Export("model.pt2"), Signalled) == [True, True]
     assert Path("sent").exists()
-
-
-def test_sigterm_while_a_rank_waits_for_the_compile_check(two_ranks):
-    assert (
-        two_ranks.run(ends_by_sigterm, "ddp", Compile(backend="eager", check=True), SignalledInTheCheck) == [True] * 2
-    )
 
 
 class Requeued(Signalled):
@@ -155,11 +137,16 @@ class RequeuedWhileTraced(SignalledWhileTraced):
 
 
 def test_sigterm_while_compiling(two_ranks):
-    assert two_ranks.run(ends_by_sigterm, "ddp", Compile(backend="eager"), SignalledWhileTraced) == [True] * 2
+    assert (
+        two_ranks.run(ends_by_sigterm, "ddp", Compile(backend="eager", regions="steps"), SignalledWhileTraced)
+        == [True] * 2
+    )
 
 
 @pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore:The `srun` command is available")
 def test_slurm_requeues_while_compiling_with_the_real_weights(assert_requeued_whole):
-    assert fit_under_slurm("auto", Compile(backend="eager"), RequeuedWhileTraced).graphs == 2  # training, validation
+    assert (
+        fit_under_slurm("auto", Compile(backend="eager", regions="steps"), RequeuedWhileTraced).graphs == 2
+    )  # training, validation
     assert_requeued_whole()

@@ -1,4 +1,7 @@
-"""Keeping Inductor from merging two outputs of a graph into one tensor."""
+"""Keeping what Inductor does with memory from showing in a graph's results."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -28,6 +31,24 @@ def separate_outputs(graph: fx.GraphModule) -> None:
             negated.meta, copy.meta = dict(node.meta), dict(node.meta)
             end.replace_input_with(node, copy)
     graph.recompile()
+
+
+def fix_layout_of_draws(graph: fx.GraphModule) -> None:
+    """Have `randn_like` and its like fill their result in eager's order, whatever layout Inductor gives their input."""
+    for node in graph.graph.nodes:
+        if node.target in (torch.rand_like, torch.randn_like, torch.randint_like):
+            is_contiguous = _torch.example_value(node).is_contiguous()
+            node.kwargs = {"memory_format": torch.contiguous_format} | node.kwargs if is_contiguous else node.kwargs
+    graph.recompile()
+
+
+def copy_outputs(outputs: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+    """Move the outputs out of a CUDA graph's memory, which its next replay overwrites."""
+    of_inputs = {id(_torch.base_of(value)) for value in args if isinstance(value, Tensor)}
+    return [
+        value.clone() if isinstance(value, Tensor) and id(_torch.base_of(value)) not in of_inputs else value
+        for value in outputs
+    ]
 
 
 def _is_dense(value: object) -> bool:
