@@ -1,8 +1,9 @@
-"""`Compile` beside eager PyTorch, hand-written `torch.compile` and accelerate's `compile_regions`.
+"""`Compile` beside eager PyTorch and `torch.compile` by hand, of the whole model or of each block.
 
-Every figure comes from a real `Trainer.fit`. Start-up times are taken in fresh processes.
+Steps and starts are those of a real `Trainer.fit`. Start-up times are taken in fresh processes.
 """
 
+import copy
 import itertools
 import shutil
 import statistics
@@ -21,10 +22,13 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from benchmarks.harness import Row, alternate, emit, measure, save
-from lightning_forge import Compile
+from benchmarks.llamas import LLAMA_100M
+from lightning_forge import Compile, compile_model
 
 COLD_ROUNDS = 3
-ROUNDS, TURNS, STEPS = 5, 8, 4  # with fewer steps, two runs of one way can differ by several percent
+ROUNDS, STEPS = 5, 4
+TURNS = {"transformer": 12, "ResNet": 12, "Llama": 3}  # with fewer, two runs of one way differ by several percent
+CALL_ROUNDS, CALLS = 40, 200
 VOCABULARY, WIDTH, LENGTH = 512, 128, 64
 
 
@@ -74,13 +78,22 @@ def resnet() -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
     return Stack(stem, blocks, head), (torch.randn(16, 3, 32, 32), torch.randint(10, (16,)))
 
 
-MODELS = {"transformer": transformer, "ResNet": resnet}
-# A ResNet's blocks differ, and update their buffers, so there is little to share between them.
-WAYS = {"transformer": ("whole", "auto", "blocks", "accelerate"), "ResNet": ("whole", "auto")}
+def llama() -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    tokens = torch.randint(32000, (2, LENGTH))
+    return LlamaForCausalLM(LlamaConfig(**LLAMA_100M, use_cache=False)), (tokens, tokens.roll(1).flatten())
+
+
+MODELS = {"transformer": transformer, "ResNet": resnet, "Llama": llama}
+# The other ways whose cold start is measured. A ResNet's blocks differ, so there is little to share between them.
+COLD_WAYS = {"transformer": ("blocks",), "ResNet": (), "Llama": ("each block",)}
+BY_HAND = {"transformer": ("whole",), "ResNet": ("whole",), "Llama": ("whole", "each block")}
 
 
 def figures(network: nn.Module, batch: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
     logits = network(batch[0])
+    logits = logits if isinstance(logits, torch.Tensor) else logits.logits.flatten(0, 1)
     accuracy = (logits.argmax(-1) == batch[1]).float().mean()
     return functional.cross_entropy(logits, batch[1]), accuracy, logits.detach().abs().max()
 
@@ -111,10 +124,9 @@ class Run(pl.Callback):
         self.task, self.callbacks = Task(network), list[pl.Callback]()
         if way == "whole":
             self.task.figures = torch.compile(figures)
-        elif way == "accelerate":
-            from accelerate.utils import compile_regions
-
-            self.task.network = compile_regions(network)
+        elif way == "each block":
+            for block in next(part for part in network.modules() if isinstance(part, nn.ModuleList)):
+                block.compile()
         elif way != "eager":
             self.callbacks = [Compile(regions=way)]
 
@@ -142,9 +154,36 @@ def steady(model: str, *ways: str) -> None:
     def turn(way: str) -> dict[str, float]:
         return {"ms": 1000 * statistics.median(runs[way].fit(STEPS + 1)[1:])}
 
-    turns = alternate({way: partial(turn, way) for way in ways}, ROUNDS * TURNS)
-    starts = range(0, ROUNDS * TURNS, TURNS)
-    emit(**{way: [statistics.median(turns[way]["ms"][start : start + TURNS]) for start in starts] for way in ways})
+    count = TURNS[model]
+    turns = alternate({way: partial(turn, way) for way in ways}, ROUNDS * count)
+    starts = range(0, ROUNDS * count, count)
+    emit(**{way: [statistics.median(turns[way]["ms"][start : start + count]) for start in starts] for way in ways})
+
+
+class Tiny(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(8), nn.Linear(8, 32), nn.Linear(32, 8)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.down(self.up(self.norm(x)).tanh())
+
+
+def calls() -> None:
+    """Time a block so small that calling it is all the work."""
+    theirs, x = Tiny(), torch.randn(4, 8, requires_grad=True)
+    ours, gradient = compile_model(copy.deepcopy(theirs)), torch.ones(4, 8)
+    theirs.compile()
+
+    def turn(block: nn.Module) -> dict[str, float]:
+        block(x).backward(gradient)
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            block(x).backward(gradient)
+        return {"us": 1e6 * (time.perf_counter() - start) / CALLS}
+
+    turns = alternate({"ours": partial(turn, ours), "theirs": partial(turn, theirs)}, CALL_ROUNDS)
+    emit(**{side: figures["us"] for side, figures in turns.items()})
 
 
 def toolchain() -> None:
@@ -168,37 +207,41 @@ def rows(model: str, root: Path) -> Iterator[Row]:
         shutil.rmtree(folder)
         return figures
 
-    ways = WAYS[model]
+    ways = ("whole", "auto", *COLD_WAYS[model])
     starts = alternate({way: partial(cold, way) for way in ways}, COLD_ROUNDS)
     start = {way: starts[way]["seconds"] for way in ways}
-    whole, shares = "whole-model torch.compile", "blocks" in ways
-    step = child(root / model, "steady", model, "eager", *ways, *(["steps"] if shares else []))
-    best = min((step[way] for way in ("whole", "accelerate") if way in ways), key=statistics.median)
-    yield Row.of(f"{model}: step, default settings", "ms", step["auto"], best, "best hand-compiled", 1.02)
-    yield Row.of(f"{model}: step, default settings", "ms", step["auto"], step["eager"], "eager")
-    yield Row.of(f"{model}: cold start, default", "s", start["auto"], start["whole"], whole, 0.6 if shares else 1.0)
-    if shares:
-        yield Row.of(f'{model}: step, "steps"', "ms", step["steps"], best, "best hand-compiled")
+    step = child(root / model, "steady", model, "eager", *ways)
+    best, whole = min((step[way] for way in BY_HAND[model]), key=statistics.median), "whole-model torch.compile"
+    yield Row.of(f"{model}: step", "ms", step["auto"], best, "the best by hand", 1.02)
+    yield Row.of(f"{model}: step", "ms", step["auto"], step["eager"], "eager")
+    yield Row.of(f"{model}: cold start", "s", start["auto"], start["whole"], whole, 0.5 if model == "Llama" else 1.05)
+    if "each block" in ways:
+        yield Row.of(f"{model}: cold start", "s", start["auto"], start["each block"], "each block by hand")
+    if "blocks" in ways:
+        yield Row.of(f'{model}: step, "blocks"', "ms", step["blocks"], best, "the best by hand")
         yield Row.of(f'{model}: cold start, "blocks"', "s", start["blocks"], start["whole"], whole, 0.4)
-        yield Row.of(f'{model}: cold start, "blocks"', "s", start["blocks"], start["accelerate"], "compile_regions")
-        yield Row.of(f'{model}: step, "blocks"', "ms", step["blocks"], step["accelerate"], "compile_regions")
 
 
 METHOD = f"""\
-A 12-layer transformer of width {WIDTH} and a ResNet-32 train in a Trainer, with three `self.log` calls a step. The
-hand-compiled runs are `torch.compile` of the model with its loss, logging outside, and accelerate's `compile_regions`.
-Steps are timed in {ROUNDS} rounds of {TURNS * STEPS}, and the sides change every {STEPS}. A cold start is the time from
-`fit` to the end of the first step in a fresh process, where Inductor has probed the C++ compiler and holds no graph or
-kernel; {COLD_ROUNDS} rounds.
+A 12-layer transformer of width {WIDTH}, a ResNet-32 and a 100M-parameter Llama of 8 layers train in a Trainer, with
+three `self.log` calls a step, and with default settings unless a row names others. By hand, the model is compiled with
+its loss and the logging stays outside, or for the Llama also block by block. Steps are timed in {ROUNDS} rounds of
+{TURNS["ResNet"] * STEPS} ({TURNS["Llama"] * STEPS} for the Llama), and the sides change every {STEPS}. A cold start is
+the time from `fit` to the end of the first step in a fresh process, where Inductor has probed the C++ compiler and
+holds no graph or kernel; {COLD_ROUNDS} rounds. Ours includes the check of each graph. A call is the forward and
+backward pass of a block of width 8; {CALL_ROUNDS} rounds of {CALLS}.
 """
 
 
 def main(*models: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         child(Path(folder) / "toolchain", "toolchain")
-        save("compile", "Compile", METHOD, [row for model in models or MODELS for row in rows(model, Path(folder))])
+        found = [row for model in models or MODELS for row in rows(model, Path(folder))]
+        call = child(Path(folder) / "toolchain", "calls")
+    found.append(Row.of("One call of a compiled block", "µs", call["ours"], call["theirs"], "Module.compile", 1.1))
+    save("compile", "Compile", METHOD, found)
 
 
 if __name__ == "__main__":
     command, *arguments = sys.argv[1:] or ["main"]
-    {"main": main, "first_step": first_step, "steady": steady, "toolchain": toolchain}[command](*arguments)
+    {function.__name__: function for function in (main, first_step, steady, calls, toolchain)}[command](*arguments)

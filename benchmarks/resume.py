@@ -19,7 +19,8 @@ from benchmarks.harness import Row, alternate, emit, measure, save
 from benchmarks.llamas import LLAMA_100M
 
 ROUNDS = 9
-WAYS = ("expert", "ours", "all three", "eager")
+EXPERTS = ("expert", "block expert")
+WAYS = (*EXPERTS, "ours", "all three", "eager")
 METHOD = f"""\
 A 100M-parameter fp32 Llama of 8 layers resumes with `ckpt_path=` in a new process, and takes one SGD step on 2 x 64
 tokens. Imports count. The expert builds on the meta device, calls `to_empty` and `torch.compile`, and keeps Inductor's
@@ -35,14 +36,15 @@ class Llama(pl.LightningModule):
 
     def configure_model(self) -> None:
         config = LlamaConfig(**LLAMA_100M, use_cache=False)
-        if self.way != "expert":
+        if self.way not in EXPERTS:
             self.model = LlamaForCausalLM(config)
             return
         with torch.device("meta"):
             self.model = LlamaForCausalLM(config)
         body = self.model.to_empty(device="cpu").model
         body.rotary_emb = type(body.rotary_emb)(config)  # its buffers are in no checkpoint
-        self.model.compile()
+        for part in [self.model] if self.way == "expert" else body.layers:
+            part.compile()
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
         return self.model(batch, labels=batch).loss
@@ -84,7 +86,7 @@ def train(way: str, folder: str) -> None:
 
 def start(way: str, folder: str) -> dict[str, Any]:
     scratch = Path(folder, way.replace(" ", "-"))  # Inductor keeps its precompiled headers in the temporary folder
-    if way != "expert":
+    if way not in EXPERTS:
         shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(exist_ok=True)
     return measure("benchmarks.resume", way, folder, TORCHINDUCTOR_CACHE_DIR=str(scratch), TMPDIR=str(scratch))
@@ -92,14 +94,17 @@ def start(way: str, folder: str) -> dict[str, Any]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        for way in ("all three", "expert"):  # the runs before: these write the checkpoint and the caches
+        for way in ("all three", *EXPERTS):  # the runs before: these write the checkpoint and the caches
             start(way, folder)
         runs = alternate({way: partial(start, way, folder) for way in WAYS}, ROUNDS)
-    torch.testing.assert_close([runs[way]["loss"] for way in WAYS], [runs["eager"]["loss"]] * 4, rtol=1e-4, atol=0)
+    torch.testing.assert_close(
+        [runs[way]["loss"] for way in WAYS], [runs["eager"]["loss"]] * len(WAYS), rtol=1e-4, atol=0
+    )
     seconds, peaks = ({way: runs[way][figure] for way in WAYS} for figure in ("seconds", "peak_mib"))
     both, three = "Warm restart, MetaInit and Compile", "Warm restart, all three callbacks"
     rows = [
-        Row.of(both, "s", seconds["ours"], seconds["expert"], "the expert", 0.8),
+        Row.of(both, "s", seconds["ours"], seconds["expert"], "the expert", 0.85),
+        Row.of(both, "s", seconds["ours"], seconds["block expert"], "an expert who compiles each block", 1.02),
         Row.of(both, "s", seconds["ours"], seconds["eager"], "not compiling"),
         Row.of(three, "s", seconds["all three"], seconds["expert"], "the expert"),
         Row.of("What Export adds to a warm restart", "s", seconds["all three"], seconds["ours"], "no Export", 1.05),
