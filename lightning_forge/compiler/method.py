@@ -84,7 +84,7 @@ class CompiledMethod(CompiledWrapper):
                 return self.original()(*args, **kwargs)
             code = self._codes[variant] = self._find_code(variant)
         if variant[2] or self.name in STEPS or self._layer_index is not None:
-            with self._prepared(args, kwargs, is_recomputed=variant[2]):
+            with self._prepared(args, kwargs, is_checkpointed=variant[2]):
                 output = self._call_compiled(code, args, kwargs)
         else:
             output = self._call_compiled(code, args, kwargs)
@@ -118,9 +118,11 @@ class CompiledMethod(CompiledWrapper):
             code.fall_back(Obstacle("holds so many of DDP's gradients that one graph would delay their reduction"))
         return code
 
-    def _prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_recomputed: bool) -> contextlib.ExitStack:
+    def _prepared(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_checkpointed: bool
+    ) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
-        if is_recomputed:  # activation checkpointing must find the graph that it ran before
+        if is_checkpointed:  # activation checkpointing must find the graph that it ran before
             stack.enter_context(_torch.oldest_graph_first())
         if self.name in STEPS and not self.path:
             stack.enter_context(logging_deferred(self.owner))

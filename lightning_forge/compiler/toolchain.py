@@ -18,11 +18,6 @@ def check_toolchain(settings: CompileSettings, device: torch.device) -> None:
         raise CompileError(f"{problem} {_WAY_OUT}" if settings.on_unsupported == "error" else problem)
 
 
-def _c_compilers() -> list[str]:
-    """The compilers that Triton looks for."""
-    return [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-
-
 def _backend_problem(settings: CompileSettings, device: torch.device) -> str | None:
     if settings.backend != "inductor":
         return None
@@ -36,7 +31,8 @@ def _backend_problem(settings: CompileSettings, device: torch.device) -> str | N
             "Inductor needs Triton on a GPU, and it is missing or does not support this one. Install the version "
             'that your torch requires (`pip install triton`), or use `backend="aot_eager"`.'
         )
-    if device.type == "cuda" and not any(map(shutil.which, _c_compilers())):
+    c_compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]  # those that Triton looks for
+    if device.type == "cuda" and not any(map(shutil.which, c_compilers)):
         return (
             "Triton builds its GPU launcher with a C compiler, and none was found. Install one (`apt install gcc`), "
             'point the CC variable at one, or use `backend="aot_eager"`.'

@@ -248,6 +248,22 @@ def test_checkpointing_recomputes_with_the_graph_that_it_ran():
     assert assert_same_gradients(model, step).graphs == 2
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.filterwarnings("ignore:.*(needs a double backward|differs from eager)")
+@pytest.mark.heavy
+def test_dropout_that_is_checkpointed_inside_a_graph_keeps_its_mask(backend, create_graph):
+    class Checkpointing(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    def step(model):
+        return torch.autograd.grad(model(X).sum(), model[0].weight, create_graph=create_graph)
+
+    report = assert_same_gradients(Checkpointing(nn.Linear(4, 4), nn.Dropout(), nn.Tanh()), step, backend=backend)
+    assert ("forward" in report.checked) == (backend == "aot_eager"), "torch's `eager` backend draws it again"
+
+
 def test_checkpointing_frees_the_input_of_a_graph():
     model, inputs = compile_model(nn.Linear(4, 4), backend="aot_eager"), []
 

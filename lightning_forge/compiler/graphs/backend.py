@@ -43,7 +43,7 @@ class CompiledGraph:
         self._settings, self._copies_outputs = settings, settings.uses_cuda_graphs
         self._statistics = safety.running_statistics(graph)
         self._eager = EagerGraph(graph, inputs)
-        self._backward = BackwardPass(graph, inputs, self._eager, self._after_double_backward)
+        self._backward = BackwardPass(graph, inputs, self._eager)
         self._has_collectives = safety.has_collectives(graph)
         self.unchecked = safety.why_not_repeatable(graph, inputs) or _why_not_compared(settings)
         if self.unchecked and _torch.has_memory_budget():
@@ -61,8 +61,8 @@ class CompiledGraph:
         """Run the compiled code. If that raises, undo what it did, so that the model's own code can meet the fault."""
         if self._check is not None:
             self._compare(self._check, args)
-        if self._obstacle is not None:
-            raise NotCompiledError(self._obstacle)
+        if self._obstacle or self._backward.has_recomputed:
+            raise NotCompiledError(self._obstacle or _DOUBLE_BACKWARD)
         for index in self._statistics:
             args[index] = args[index].data  # as in eager, the update must not count as a write for autograd
         statistics = [args[index] for index in self._statistics]
@@ -96,9 +96,6 @@ class CompiledGraph:
             reason = f"differs from eager when it is compiled ({mismatch})"
             self._obstacle = Obstacle(reason, _MISMATCH_ADVICE, is_error=bool(self._settings.check))
         self._check = None
-
-    def _after_double_backward(self) -> None:
-        self._obstacle = _DOUBLE_BACKWARD
 
 
 def _why_not_compared(settings: CompileSettings) -> str | None:

@@ -5,7 +5,7 @@ that eager does not, after the caller has overwritten it.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,12 +39,14 @@ class _SaveInputs(torch.autograd.Function):
 
 
 class BackwardPass:
-    """Looks after the autograd nodes of one graph. Make it while the graph still has its fake tensors."""
+    """Looks after the autograd nodes of one graph. Make it while the graph still has its fake tensors.
 
-    def __init__(
-        self, graph: fx.GraphModule, inputs: list[Any], eager: EagerGraph, on_double_backward: Callable[[], None]
-    ) -> None:
-        self._eager, self._on_double_backward = eager, on_double_backward
+    Attributes:
+        has_recomputed: Whether a call was run again for a double backward, so that later ones had better be eager.
+    """
+
+    def __init__(self, graph: fx.GraphModule, inputs: list[Any], eager: EagerGraph) -> None:
+        self._eager, self.has_recomputed = eager, False
         self._kept_by_eager = safety.kept_by_eager(graph)
         self._outputs = safety.outputs_with_gradient(graph)
         self._statistics = safety.running_statistics(graph)
@@ -54,7 +56,7 @@ class BackwardPass:
             for index, value in enumerate(inputs)
             if type(value) is Tensor and not value.is_inference() and index not in self._statistics
         ]
-        self._is_recomputed = _torch.has_saved_tensor_hooks()
+        self._is_checkpointed = _torch.has_saved_tensor_hooks()
         self._anchor = torch.empty(0, device="cpu", requires_grad=True)
         # For each output of the node, by its number: the graph's output, and whether that is a view of it.
         self._roots: dict[int, tuple[int, bool]] | None = None
@@ -71,7 +73,7 @@ class BackwardPass:
             _torch.replace_saved(node, self._exposed, exact_copy)
         activations = [args[index] for index in self._activations]
         call = [args, _torch.versions(activations), random_states]
-        if self._is_recomputed:
+        if self._is_checkpointed:
             held = [None if index in self._activations else value for index, value in enumerate(args)]
             call[:2] = held, _SaveInputs.apply(self._anchor, *activations)  # type: ignore[no-untyped-call]
         node.register_prehook(functools.partial(self._intercept, call))
@@ -87,7 +89,7 @@ class BackwardPass:
                 roots[root.output_nr], node = (index, is_view), root.grad_fn
         if node is not None:
             _torch.allow_retain_graph(node)
-        if node is not None and not self._is_recomputed:  # then hooks decide what is kept, in eager too
+        if node is not None and not self._is_checkpointed:  # then hooks decide what is kept, in eager too
             pairs = zip([*args, *outputs], self._kept_by_eager, strict=True)
             free = {safety.memory_of(value) for value, is_kept in pairs if not is_kept} - {None}
             self._exposed = [place for place, one in enumerate(node.saved_tensors) if safety.memory_of(one) in free]
@@ -113,7 +115,7 @@ class BackwardPass:
         """Run the graph again eagerly, for gradients that can be differentiated."""
         assert self._roots is not None
         args, edges = list(held), _torch.running_node().next_functions
-        if self._is_recomputed:
+        if self._is_checkpointed:
             for index, tensor in zip(self._activations, saved.grad_fn.saved_tensors, strict=True):
                 args[index] = tensor
         elif saved != _torch.versions([args[index] for index in self._activations]):
@@ -132,8 +134,7 @@ class BackwardPass:
         used = {number: tangent for number, tangent in enumerate(tangents) if tangent is not None}
         roots = [_root(outputs, *self._roots[number]) for number in used]
         found = torch.autograd.grad(roots, [*inputs.values()], [*used.values()], create_graph=True, allow_unused=True)
-        if not self._is_recomputed:  # activation checkpointing must recompute in the way that it computed
-            self._on_double_backward()
+        self.has_recomputed = not self._is_checkpointed  # checkpointing must find later calls as it left them
         return tuple(map(dict(zip(inputs, found, strict=True)).get, edges))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils.checkpoint import checkpoint
 
 from lightning_forge.common.randomness import accelerators, rewound, set_torch_states, torch_states
 
@@ -20,10 +21,7 @@ class EagerGraph:
     """
 
     def __init__(self, graph: fx.GraphModule, inputs: list[Any]) -> None:
-        nodes = copy.deepcopy(graph.graph)
-        for node in nodes.nodes:
-            node.meta.clear()  # the fake tensors
-        self._graph = fx.GraphModule(graph, nodes)
+        self._graph = _plain_copy(graph)
         self.devices = accelerators({value.device for value in inputs if isinstance(value, Tensor)})
         self.may_draw = True
         kinds = filter(torch.amp.is_autocast_available, {"cpu", *(device.type for device in self.devices)})
@@ -58,6 +56,18 @@ class EagerGraph:
             torch.set_autocast_enabled(kind, enabled)
         while _autocast_depth() > self._autocast_depth:
             torch.autocast_decrement_nesting()
+
+
+def _plain_copy(graph: fx.GraphModule) -> fx.GraphModule:
+    nodes = copy.deepcopy(graph.graph)
+    for node in nodes.nodes:
+        node.meta.clear()  # the fake tensors
+        if str(node.target) == "tag_activation_checkpoint":  # run eagerly, it draws other numbers when it recomputes
+            node.target, node.kwargs = checkpoint, {"use_reentrant": False}
+    plain = fx.GraphModule(graph, nodes)
+    for name, part in plain.named_children():
+        setattr(plain, name, _plain_copy(part) if isinstance(part, fx.GraphModule) else part)
+    return plain
 
 
 def _autocast_depth() -> int:
