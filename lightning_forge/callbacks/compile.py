@@ -216,7 +216,7 @@ class Compile(ForgeCallback):
             StrategyAdapter(trainer.strategy).keep_signal_handlers_untraced()
         timer = self._timer if trainer.training else None
         stage = "validate" if trainer.sanity_checking else getattr(trainer.state.stage, "value", "")
-        is_eager = is_disabled(getattr(trainer.lightning_module, _STEPS[stage]))
+        is_eager = is_disabled(getattr(trainer.lightning_module, _STEPS.get(stage, "forward")))
         self._session.closed = is_eager or (timer is not None and timer.wants_eager)
         if not self._session.closed and stage not in self._announced:
             self._announced |= {stage}

@@ -57,7 +57,7 @@ def has_global_module_hooks() -> bool:
 
 def has_saved_tensor_hooks() -> bool:
     """Whether hooks take over what autograd saves, as under activation checkpointing."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def ends_recomputation(error: BaseException) -> bool:

@@ -113,9 +113,9 @@ def _perturbed(args: Sequence[Any], noise: float, seed: int) -> list[Any]:
     return list(map(perturbed, args))
 
 
+@torch.no_grad()
 def _errors(actual: dict[str, Any], expected: dict[str, Any]) -> dict[str, float]:
-    with torch.no_grad():
-        return {name: _error(actual.get(name), value) for name, value in expected.items()}
+    return {name: _error(actual.get(name), value) for name, value in expected.items()}
 
 
 def _error(actual: Any, expected: Any) -> float:

@@ -78,9 +78,7 @@ def kept_by_eager(graph: fx.GraphModule) -> list[bool]:
     """Return, for each input and then each output, whether eager's backward pass reads it too."""
     values = [*input_values(graph), *output_values(graph)]
     if any(isinstance(part, fx.GraphModule) for part in graph.children()):  # checkpointing hides what it saves
-        return [
-            isinstance(value, Tensor) and (value.requires_grad or isinstance(value, nn.Parameter)) for value in values
-        ]
+        return [getattr(value, "requires_grad", False) or isinstance(value, nn.Parameter) for value in values]
     pending, seen, saved = [getattr(value, "grad_fn", None) for value in output_values(graph)], set(), set[object]()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
