@@ -51,9 +51,8 @@ class CompiledMethod(CompiledWrapper):
         if "__getstate__" not in vars(self.owner):
             StateFilter(self.owner, "__getstate__").install()
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        state = {name: vars(self)[name] for name in ("owner", "name", "shadowed", "path", "session")}
-        return object.__new__, (CompiledMethod,), state
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("owner", "name", "shadowed", "path", "session")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         renamed = {"module": "owner", "covered": "shadowed"}  # as version 0.1.0 called them
@@ -62,8 +61,9 @@ class CompiledMethod(CompiledWrapper):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """TorchScript reads the source only of what `isinstance` takes for a method. Dynamo must not be misled."""
-        return CompiledMethod if torch.compiler.is_compiling() else type(self.original())
+        """Pass for a method only with `inspect.getfile`, through which TorchScript finds the source."""
+        caller = sys._getframe(1).f_back
+        return type(self.original()) if caller and caller.f_code.co_name == "getfile" else CompiledMethod
 
     @property
     def is_copied(self) -> bool:  # type: ignore[override]

@@ -50,11 +50,10 @@ class CompileSession:
         if len(self._users[graph]) > 1:
             self.recorder.note("shared", *self._users[graph])
 
-    def open_cache(self, local_rank: int | None = None) -> None:
+    def open_cache(self, local_rank: int = 0) -> None:
         """Load `cache_dir`, once. Raises `CompileError` if it can be neither read nor written."""
         if self.settings.cache_dir is not None and self._cache is None:
-            rank = int(os.environ.get("LOCAL_RANK", 0)) if local_rank is None else local_rank
-            cache = CompileCache(self.settings.cache_dir, rank)
+            cache = CompileCache(self.settings.cache_dir, local_rank or int(os.environ.get("LOCAL_RANK", 0)))
             cache.check_access()
             cache.load()
             self._cache = cache

@@ -261,7 +261,7 @@ def test_dropout_that_is_checkpointed_inside_a_graph_keeps_its_mask(backend, cre
         return torch.autograd.grad(model(X).sum(), model[0].weight, create_graph=create_graph)
 
     report = assert_same_gradients(Checkpointing(nn.Linear(4, 4), nn.Dropout(), nn.Tanh()), step, backend=backend)
-    assert ("forward" in report.checked) == (backend == "aot_eager"), "torch's `eager` backend draws it again"
+    assert "forward" in report.checked or backend == "eager", "from torch 2.13 on, only `eager` draws it again"
 
 
 def test_checkpointing_frees_the_input_of_a_graph():
