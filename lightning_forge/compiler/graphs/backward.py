@@ -57,7 +57,6 @@ class BackwardPass:
             if type(value) is Tensor and not value.is_inference() and index not in self._statistics
         ]
         self._is_checkpointed = _torch.has_saved_tensor_hooks()
-        self._anchor = torch.empty(0, device="cpu", requires_grad=True)
         # For each output of the node, by its number: the graph's output, and whether that is a view of it.
         self._roots: dict[int, tuple[int, bool]] | None = None
         self._exposed: list[int] = []
@@ -75,7 +74,8 @@ class BackwardPass:
         call = [args, _torch.versions(activations), random_states]
         if self._is_checkpointed:
             held = [None if index in self._activations else value for index, value in enumerate(args)]
-            call[:2] = held, _SaveInputs.apply(self._anchor, *activations)  # type: ignore[no-untyped-call]
+            anchor = torch.empty(0, device="cpu", requires_grad=True)  # without one, autograd would save nothing
+            call[:2] = held, _SaveInputs.apply(anchor, *activations)  # type: ignore[no-untyped-call]
         node.register_prehook(functools.partial(self._intercept, call))
 
     def _inspect(self, args: Sequence[Any], outputs: Sequence[Any]) -> None:
