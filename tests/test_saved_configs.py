@@ -1,4 +1,4 @@
-"""The `config.yaml` files that LightningCLI saved with release 0.1.0 still load. Never edit the fixtures."""
+"""The `config.yaml` files that LightningCLI saved with each release still load. Never edit the fixtures."""
 
 import inspect
 
@@ -16,10 +16,11 @@ pytest.importorskip("jsonargparse")
 @pytest.mark.parametrize(
     ("name", "cls", "is_configured"),
     [
-        ("fsdp2", forge.ForgeModelParallelStrategy, lambda strategy: strategy._checkpoint_activations),
-        ("fsdp", forge.ForgeFSDPStrategy, lambda strategy: not strategy._forge_saves_one_file()),
+        ("0.2.0-fsdp2", forge.ForgeModelParallelStrategy, lambda strategy: strategy._checkpoint_activations),
+        ("0.1.0-fsdp2", forge.ForgeModelParallelStrategy, lambda strategy: strategy._checkpoint_activations),
+        ("0.1.0-fsdp", forge.ForgeFSDPStrategy, lambda strategy: not strategy._forge_saves_one_file()),
         pytest.param(
-            "deepspeed",
+            "0.1.0-deepspeed",
             forge.ForgeDeepSpeedStrategy,
             lambda strategy: strategy.config["zero_optimization"]["stage"] == 2,
             marks=[pytest.mark.deepspeed],
@@ -28,7 +29,7 @@ pytest.importorskip("jsonargparse")
 )
 def test_a_released_config_builds_its_callbacks_and_strategy(name, cls, is_configured, monkeypatch):
     monkeypatch.setattr("sys.argv", ["train.py"])
-    config = yaml.safe_load((ROOT / f"tests/fixtures/config-0.1.0-{name}.yaml").read_text())
+    config = yaml.safe_load((ROOT / f"tests/fixtures/config-{name}.yaml").read_text())
     known = inspect.signature(pl.Trainer).parameters  # an older Lightning lacks some of its own arguments
     config["trainer"] = {key: value for key, value in config["trainer"].items() if key in known}
     trainer = LightningCLI(run=False, args=config).trainer
