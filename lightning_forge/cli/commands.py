@@ -22,6 +22,7 @@ from lightning_forge.exporter import (
     ExportReport,
     ExportRequest,
     ExportSettings,
+    Run,
     check_destination,
     check_example,
     check_packages,
@@ -29,11 +30,11 @@ from lightning_forge.exporter import (
     format_of,
     needs_batches,
     output_paths,
-    provenance,
     run_export,
     run_verify,
     unused_options,
 )
+from lightning_forge.exporter.model.checkpoint import provenance
 
 _LOG = logging.getLogger(__name__)
 
@@ -177,13 +178,11 @@ def _checkpoint(given: str | None, task: _Task, folder: str | None, run_config: 
 def _request(task: _Task, saved: SavedRun, module: nn.Module) -> ExportRequest:
     with _as_forge_error():
         changes = _settings_in(task.report, task.settings, module) if task.report else {}
-        metadata = provenance(saved.checkpoint) | task.settings.metadata
-        settings, observed = dataclasses.replace(task.settings, metadata=metadata, **changes), {}
-        replays_steps = needs_batches(module, settings, task.inputs)
-    if replays_steps:
-        captured = saved.observe(module, settings, task.inputs)
-        settings, observed = captured.settings, captured.observed
-    return ExportRequest(module, task.paths, settings, task.inputs, observed)
+        settings = dataclasses.replace(task.settings, **changes)
+        is_sampled = needs_batches(module, settings, task.inputs)
+    run = saved.sampled(module, settings, task.inputs) if is_sampled else Run()
+    run = dataclasses.replace(run, provenance=provenance(saved.checkpoint))
+    return ExportRequest.build(module, task.paths, settings, task.inputs, run)
 
 
 def _settings_in(report: ExportReport, settings: ExportSettings, module: nn.Module) -> dict[str, Any]:

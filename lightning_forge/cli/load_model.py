@@ -19,7 +19,8 @@ from lightning_forge.common import checkpoints
 from lightning_forge.common.arguments import import_object, suggest
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ForgeError, ForgeWarning, MaterializeError
-from lightning_forge.exporter import Captured, ExportSettings, Sample, has_example, observe
+from lightning_forge.exporter import ExportSettings, Run, has_example
+from lightning_forge.exporter.model.targets import resolve_targets
 from lightning_forge.meta import materialize, meta_init
 
 _LOG = logging.getLogger(__name__)
@@ -59,20 +60,26 @@ class SavedRun:
         self._check_partial(module, result)
         return module
 
-    def observe(self, module: nn.Module, settings: ExportSettings, inputs: Any) -> Captured:
-        """Replay the steps on batches of the run's data."""
-        required = not has_example(module, inputs)
-        samples = self._samples(module, settings)
-        if not samples:
-            lacking = "no example call" if required else "no `forward`"
-            fix = "--inputs, the import path of a function that returns one" if required else "--method"
-            raise ForgeError(
-                f"{type(module).__name__} has {lacking}, and no data loader to run its steps on. "
-                f"Name the run's data module with --data, or give {fix}."
-            )
-        # The model is on the CPU, so with a GPU as the run's device the replay swaps out fused kernels.
-        run_device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        return observe(module, settings, samples, required=required, run_device=run_device)
+    def sampled(self, module: nn.Module, settings: ExportSettings, inputs: Any) -> Run:
+        """Draw batches from the data module's loaders, or else from the model's own."""
+        if _namespace(module):
+            if self._trainer is None:
+                self._set_up(module)
+            sampler = Sampler(self._trainer, settings)
+            for step, hook in _LOADERS.items():
+                owners = [owner for owner in (self._trainer.datamodule, module) if _overrides(owner, hook)]
+                if owners and _overrides(module, step):
+                    sampler.draw(step, getattr(owners[0], hook)())
+            if sampler.samples:
+                return sampler.run(torch.device("cuda" if torch.cuda.is_available() else "cpu"), has_ended=True)
+        is_given = has_example(module, inputs)
+        if is_given and resolve_targets(module, settings):
+            return Run()
+        fix = "--method" if is_given else "--inputs, the import path of a function that returns one"
+        raise ForgeError(
+            f"{type(module).__name__} has {'no `forward`' if is_given else 'no example call'}, and no data loader to "
+            f"run its steps on. Name the run's data module with --data, or give {fix}."
+        )
 
     def _deferred_model(self, seed: int | None) -> nn.Module:
         cls = self._class("model", nn.Module)
@@ -180,19 +187,6 @@ class SavedRun:
         ]:
             raise ForgeError(f"{cls.__name__} needs {listing(absent)}, which the checkpoint lacks. Put that {advice}")
         return cls(**constructor_arguments(cls, arguments) if written or "_instantiator" in saved else arguments)
-
-    def _samples(self, module: nn.Module, settings: ExportSettings) -> list[Sample]:
-        """Draw batches from the data module's loaders, or else from the model's own."""
-        if not _namespace(module):
-            return []
-        if self._trainer is None:
-            self._set_up(module)
-        sampler = Sampler(self._trainer, settings)
-        for step, hook in _LOADERS.items():
-            owners = [owner for owner in (self._trainer.datamodule, module) if _overrides(owner, hook)]
-            if owners and _overrides(module, step):
-                sampler.draw(step, getattr(owners[0], hook)())
-        return sampler.samples
 
     def _set_up(self, module: Any) -> None:
         """Attach the data module and the model to a Trainer that runs nothing, and set both up as `fit` does."""

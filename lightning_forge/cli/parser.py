@@ -1,6 +1,7 @@
 """The commands' arguments. Nothing here imports torch, so that `--help` and a mistyped option answer at once."""
 
 import argparse
+import dataclasses
 import difflib
 import itertools
 from collections.abc import Sequence
@@ -10,27 +11,16 @@ import yaml
 
 from lightning_forge import __version__
 from lightning_forge.cli.yaml_limits import check_size
+from lightning_forge.common.export_options import ExportOptions
 
-# The arguments of `Export` that need no Trainer: the placeholder of each value, and its help.
-_SETTINGS = {
-    "inputs": ("FUNCTION", "An example call: a .pt file, or the import path of a function that returns one."),
-    "method": ("NAME", "The method or submodule to export, or the import path of a function."),
-    "outputs": ("NAMES", "The outputs to keep, as [logits], or to keep and rename, as {output_0: logits}."),
-    "submodules": ("NAMES", "Submodules to export to one file each, as [encoder,decoder]."),
-    "dynamic": ("AXES", "auto, false, or the dynamic axes of each input, as {input_ids: [0, 1]}."),
-    "dtype": ("DTYPE", "The dtype of the file's weights and float inputs. Default: float32."),
-    "tolerance": ("ERROR", "The largest error that passes, as a fraction of an output's scale."),
-    "device": ("DEVICE", "Where to verify the file: auto, cpu, cuda or cuda:1."),
-    "check_inputs": ("FUNCTION", "More example calls to verify on, given like --inputs."),
-    "generate": ("BOOL", "A Hugging Face model for decoding, with a key-value cache."),
-    "format": ("NAME", "aoti makes a .pt2 path an AOTInductor package."),
-    "opset": ("N", "The ONNX opset to write."),
-    "quantize": ("int8", "Quantize the ONNX file."),
-    "metadata": ("DICT", "Strings to store in the file and its report, as {version: 3}."),
-    "swaps": ("DICT", "Replacements for layers that cannot be exported, as {fused.Norm: torch.nn.LayerNorm}."),
-    "script": ("NAMES", "For TorchScript, submodules to script instead of trace."),
+_INPUTS = {
+    "metavar": "FUNCTION",
+    "help": "An example call: a .pt file, or the import path of a function that returns one.",
 }
-_ONLY_FOR_WRITING = ("format", "opset", "quantize", "metadata", "swaps", "script")
+# The arguments of `Export` that need no Trainer.
+_SETTINGS = {"inputs": _INPUTS} | {
+    each.name: each.metadata for each in dataclasses.fields(ExportOptions) if each.metadata
+}
 _SUMMARIES = {
     "export": "Export a checkpoint, and verify the file.",
     "verify": "Check an exported file against a checkpoint.",
@@ -132,10 +122,10 @@ def _command_parser(command: str) -> _Parser:
         help=f"The file to {command}, or a list as [a.onnx,b.pt2]. Default: that of the run's Export, or model.onnx.",
     )
     group = parser.add_argument_group("settings, which replace those of the run's Export")
-    for name, (placeholder, text) in _SETTINGS.items():
-        if command == "export" or name not in _ONLY_FOR_WRITING:
+    for name, entry in _SETTINGS.items():
+        if command == "export" or entry.get("verify", True):
             hidden = [f"--{name.replace('_', '-')}"] if "_" in name else []
-            options = {"type": _value, "default": argparse.SUPPRESS, "metavar": placeholder, "help": text}
+            options = {"type": _value, "default": argparse.SUPPRESS, "metavar": entry["metavar"], "help": entry["help"]}
             parser.add_option(f"--{name}", hidden=hidden, group=group, **options)
     parser.add_argument("--entries", type=_entry, action="append", default=[], help=argparse.SUPPRESS)
     return parser

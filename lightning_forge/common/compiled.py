@@ -62,9 +62,10 @@ def has_compiled_parts(module: nn.Module) -> bool:
     return is_wrapper(module) or next(_all_edits(module), None) is not None
 
 
-def runs_compiled_code(module: nn.Module) -> bool:
-    """Whether `module` has compiled parts, or methods that their class decorates with `torch.compile`."""
-    return has_compiled_parts(module) or any(any(_decorator_edits(child)) for child in module.modules())
+def is_compiled_method(module: nn.Module, name: str) -> bool:
+    """Whether the method `name` is compiled, on the instance or by a decorator in its class."""
+    method = inspect.getattr_static(module, name, None)
+    return _peel(method, ours=True) is not method
 
 
 def strip(module: nn.Module) -> nn.Module:

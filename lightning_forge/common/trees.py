@@ -6,6 +6,7 @@ torch's pytrees know only registered classes, and a user's batch or output class
 import copy
 import dataclasses
 import enum
+import itertools
 import types
 from collections import UserDict
 from collections.abc import Callable, Iterator
@@ -17,7 +18,9 @@ Path = tuple[Any, ...]
 
 _MAPPINGS = (dict, UserDict, types.MappingProxyType)
 _OPAQUE = (Tensor, Size, nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
+_SCALARS = (Tensor, str, int, float, type(None))
 _MAX_DEPTH = 8
+_ITEMS_SEEN = 32
 
 
 def is_container(node: object) -> bool:
@@ -52,6 +55,16 @@ def tensors(tree: Any, path: Path = (), parents: tuple[int, ...] = ()) -> Iterat
     elif _may_enter(tree, parents):
         for key, child in children(tree).items():
             yield from tensors(child, (*path, key), (*parents, id(tree)))
+
+
+def leaves(tree: Any, path: Path = (), opaque: tuple[type, ...] = ()) -> Iterator[tuple[Path, Any]]:
+    """Yield each tensor and each other value in `tree` with its keys. Of a long container, the first items do."""
+    is_leaf = isinstance(tree, (*_SCALARS, *opaque)) or len(path) > _MAX_DEPTH // 2
+    if not is_leaf and (inside := children(tree)):
+        for key, child in itertools.islice(inside.items(), _ITEMS_SEEN):
+            yield from leaves(child, (*path, key), opaque)
+    else:
+        yield path, tree
 
 
 def has_tensors(tree: Any, parents: tuple[int, ...] = ()) -> bool:

@@ -3,8 +3,7 @@
 from lightning_forge.exporter.api import export_model, verify_export
 from lightning_forge.exporter.calls import check_example
 from lightning_forge.exporter.formats.registry import format_of, import_format
-from lightning_forge.exporter.inputs.capture import Captured, Sample, has_example, needs_batches, observe
-from lightning_forge.exporter.model.checkpoint import provenance
+from lightning_forge.exporter.inputs.capture import Run, has_example, needs_batches
 from lightning_forge.exporter.paths import check_paths, output_paths, unused_options
 from lightning_forge.exporter.pipeline.export import run_export
 from lightning_forge.exporter.pipeline.load import ExportedModel, load_export
@@ -17,7 +16,6 @@ from lightning_forge.exporter.swaps import Swap, portable_layers, register_swap
 from lightning_forge.exporter.verification.checks import Check, CheckResult, LoadedFile
 
 __all__ = [
-    "Captured",
     "Check",
     "CheckResult",
     "ExportReport",
@@ -26,7 +24,7 @@ __all__ = [
     "ExportedModel",
     "LoadedFile",
     "Preflight",
-    "Sample",
+    "Run",
     "Swap",
     "TensorSpec",
     "check_destination",
@@ -39,10 +37,8 @@ __all__ = [
     "import_format",
     "load_export",
     "needs_batches",
-    "observe",
     "output_paths",
     "portable_layers",
-    "provenance",
     "register_swap",
     "run_export",
     "run_preflight",

@@ -6,6 +6,7 @@ tests/exporter/test_torch.py fails when one of them changes.
 import contextlib
 import dataclasses
 import functools
+import inspect
 import os
 import sys
 import traceback
@@ -17,10 +18,10 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx import traceback as fx_traceback
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lightning_forge.common import edits
-from lightning_forge.common.pytree import TreeSpec, tree_leaves
+from lightning_forge.common.pytree import TreeSpec
 from lightning_forge.exporter import diagnostics
 
 __all__ = ["TorchDispatchMode"]
@@ -110,11 +111,15 @@ def any_size() -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True)
 class Guard:
-    """A condition on sizes that a trace assumed. It `is_branch` if the model's own Python code asked for it."""
+    """A condition on sizes that a trace assumed. It `is_branch` if the model's own Python code asked for it.
+
+    It `is_implied` if it followed from what the trace had assumed before.
+    """
 
     condition: Any
     locations: tuple[diagnostics.SourceLocation, ...]
     is_branch: bool
+    is_implied: bool = False
 
     def fixes(self, symbol: Any) -> bool:
         """Whether the condition leaves its one symbol a single value."""
@@ -127,38 +132,55 @@ class Guards:
 
     They are read from `ShapeEnv.guards` (torch/fx/experimental/symbolic_shapes.py). Its `append` is observed only to
     learn which line asked: a guard that was not seen there counts as the model's own branch, which is the safe side.
+    A branch whose outcome follows from an earlier guard adds none, so `evaluate_sym_node` is observed for those.
     """
 
     def __init__(self) -> None:
         self._environment: Any = None
         self._seen: dict[Any, Guard] = {}
+        self._implied: list[Guard] = []
 
     def follow(self, traced: Iterable[Tensor]) -> None:
         """Take the guards of the trace that these fake tensors belong to."""
         seen = self._seen
 
+        def asked(condition: Any) -> Guard:
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+            asker = next(frame for frame in frames if not frame.f_code.co_filename.startswith((*_SYMBOLIC, __file__)))
+            is_branch = diagnostics.is_model_code(asker.f_code.co_filename) and not diagnostics.is_generated(asker)
+            # When a program is transformed, the node in hand remembers its line.
+            remembered = fx_traceback.get_current_meta().get("stack_trace") or ""
+            return Guard(condition, diagnostics.here() or diagnostics.in_trace(remembered), is_branch)
+
         class WatchedGuards(list[Any]):
             def append(self, guard: Any) -> None:
-                frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-                asker = next(frame for frame in frames if not frame.f_code.co_filename.startswith(_SYMBOLIC))
-                is_branch = diagnostics.is_model_code(asker.f_code.co_filename) and not diagnostics.is_generated(asker)
-                # When a program is transformed, the node in hand remembers its line.
-                remembered = fx_traceback.get_current_meta().get("stack_trace") or ""
-                if is_branch or guard.expr not in seen:
-                    seen[guard.expr] = Guard(
-                        guard.expr, diagnostics.here() or diagnostics.in_trace(remembered), is_branch
-                    )
+                if (found := asked(guard.expr)).is_branch or guard.expr not in seen:
+                    seen[guard.expr] = found
                 super().append(guard)
+
+        def evaluate(stock: Callable[..., Any], node: Any, *args: Any, **kwargs: Any) -> Any:
+            expression, count = node.expr, len(self._environment.guards)
+            result = stock(node, *args, **kwargs)
+            is_implied = node.pytype is bool and expression.free_symbols and len(self._environment.guards) == count
+            if is_implied and diagnostics.is_model_code(_caller_of_torch()):
+                self._implied.append(dataclasses.replace(asked(expression if result else ~expression), is_implied=True))
+            return result
 
         sizes: list[Any] = [size for tensor in traced for size in tensor.shape]
         if environments := [size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)]:
-            self._environment = environments[0]
-            self._environment.guards = WatchedGuards(self._environment.guards)
+            environment = self._environment = environments[0]
+            environment.guards = WatchedGuards(environment.guards)
+            environment.evaluate_sym_node = functools.partial(evaluate, environment.evaluate_sym_node)
 
     def read(self) -> list[Guard]:
         """Return every guard so far."""
         guards = [] if self._environment is None else self._environment.guards
-        return [self._seen.get(guard.expr) or Guard(guard.expr, (), True) for guard in guards]
+        return [*(self._seen.get(guard.expr) or Guard(guard.expr, (), True) for guard in guards), *self._implied]
+
+
+def _caller_of_torch() -> str:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next(file for file in files if not file.startswith((*_SYMBOLIC, __file__)))
 
 
 def as_size(value: Tensor, most: int) -> Any:
@@ -245,22 +267,43 @@ def forget_conditions(program: ExportedProgram) -> None:
             program.range_constraints[size] = ValueRanges(0, int_oo)
 
 
-def compile_package(program: ExportedProgram, file: str) -> None:
-    """Write an AOTInductor package. torch documents this function and the next, but in a private module."""
+def compile_package(program: ExportedProgram, file: str, checks: str) -> None:
+    """Write an AOTInductor package. torch documents this function and the next, but in a private module.
+
+    The C++ statements `checks` run first in each call. torch's own checks of the inputs need an environment variable,
+    and leave out dynamic strides. See `generate_input_output_runtime_checks` in _inductor/codegen/cpp_wrapper_cpu.py.
+    """
     import torch._inductor
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
-    with open(file, "w+b") as writer:  # a path would have to end in a lower-case ".pt2"
-        torch._inductor.aoti_compile_and_package(program, package_path=writer)
+    stock, inserted = CppWrapperCpu.generate_input_output_runtime_checks, []
+
+    def generate(wrapper: Any) -> None:
+        stock(wrapper)  # type: ignore[no-untyped-call]
+        inserted.append("__check_inputs_outputs(" in inspect.getsource(sys.modules[CppWrapperCpu.__module__]))
+        getattr(wrapper.prefix, "splice_aot", wrapper.prefix.splice)(
+            f"static void check_inputs(AtenTensorHandle* inputs) {{\n{checks}\n}}\n"
+            "#define __check_inputs_outputs(inputs, outputs) check_inputs(inputs)\n"
+        )
+
+    CppWrapperCpu.generate_input_output_runtime_checks = generate  # type: ignore[method-assign]
+    try:
+        with open(file, "w+b") as writer:  # a path would have to end in a lower-case ".pt2"
+            torch._inductor.aoti_compile_and_package(program, package_path=writer)
+    finally:
+        CppWrapperCpu.generate_input_output_runtime_checks = stock  # type: ignore[method-assign]
+    if not any(inserted):
+        raise RuntimeError("this version of torch gives a package no way to check its inputs")
 
 
-def load_package(file: str, device: torch.device) -> tuple[Callable[..., Any], TreeSpec, str]:
-    """Return an AOTInductor package, the structure of its arguments, and the type of device that it was built for."""
+def load_package(file: str, device: torch.device) -> tuple[Callable[..., Any], TreeSpec]:
+    """Return an AOTInductor package, and the structure of its arguments."""
     import torch._inductor
     from torch.utils._pytree import treespec_loads
 
     with open(file, "rb") as reader:
         model = torch._inductor.aoti_load_package(reader, device_index=-1 if device.index is None else device.index)
-    return model, treespec_loads(model.loader.get_call_spec()[0]), model.get_metadata()["AOTI_DEVICE_KEY"]
+    return model, treespec_loads(model.loader.get_call_spec()[0])
 
 
 def reads_input_values(tensor: Tensor) -> tuple[bool, bool]:
@@ -298,63 +341,51 @@ def is_data_dependent(error: BaseException) -> bool:
     return type(error).__name__ in names or ".numpy() is not supported" in str(error)
 
 
-class _NoCollectives(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "namespace", None) in _COLLECTIVES:
-            raise RuntimeError(f"it calls the collective {func._schema.name}, and an export runs on one rank")
-        return func(*args, **(kwargs or {}))
+def is_collective(func: Any) -> bool:
+    """Whether an operator waits for other ranks."""
+    return getattr(func, "namespace", None) in _COLLECTIVES
 
 
-def no_collectives() -> contextlib.AbstractContextManager[Any]:
-    """Raise on a collective, which the other ranks would never join."""
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return _NoCollectives() if is_distributed else contextlib.nullcontext()  # type: ignore[no-untyped-call]
+@functools.cache
+def written_arguments(func: Any) -> tuple[tuple[int, str], ...]:
+    """Return the position and name of each argument that an operator may write to.
+
+    The schemas of batch normalization do not say that it updates its running statistics.
+    """
+    arguments = func._schema.arguments if hasattr(func, "_schema") else ()
+    return tuple(
+        (index, argument.name)
+        for index, argument in enumerate(arguments)
+        if (argument.alias_info is not None and argument.alias_info.is_write)
+        or (argument.name in ("running_mean", "running_var") and "no_training" not in func._schema.name)
+    )
 
 
-class RolledBackWrites(TorchDispatchMode):
-    """On exit, undoes the writes to tensors that existed before, whether or not the model holds them."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._saved: list[tuple[Tensor, Tensor]] = []
-        self._new: set[int] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        for index, argument in enumerate(func._schema.arguments if hasattr(func, "_schema") else ()):
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                written = _stored(args[index] if index < len(args) else kwargs.get(argument.name))
-                self._saved += [(x, x.detach().clone()) for x in written if _storage(x) not in self._new]
-        result = func(*args, **kwargs)
-        self._new |= set(map(_storage, _stored(result))) - set(map(_storage, _stored((args, kwargs))))
-        return result
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
-        for tensor, values in reversed(self._saved):
-            tensor.data.copy_(values)
-
-
-def _stored(tree: Any) -> list[Tensor]:
-    leaves = tree_leaves(tree)
-    return [leaf for leaf in leaves if type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout == torch.strided]
-
-
-def _storage(tensor: Tensor) -> int:
+def storage_of(tensor: Tensor) -> int | None:
+    """Return a key for the memory of a plain, dense tensor, and None for any other."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_wrapper or tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        return None
     return int(tensor.untyped_storage()._cdata)
 
 
-def faker() -> Callable[[Tensor], Tensor]:
-    """Return a function that gives a meta tensor a CPU stand-in without data.
+def forward_hooks(module: nn.Module) -> dict[str, dict[int, Any]]:
+    """Return a module's own tables of forward pre-hooks and of forward hooks."""
+    return {name: vars(module).get(name, {}) for name in ("_forward_pre_hooks", "_forward_hooks")}
 
-    The mode is never entered, so only what is computed from a stand-in is fake, and a batch keeps its values.
-    """
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
-    return lambda tensor: FakeTensor(mode, tensor.detach(), torch.device("cpu")) if tensor.is_meta else tensor
+
+def no_global_hooks() -> contextlib.AbstractContextManager[None]:
+    """Take off the forward hooks that are registered for all modules, which profilers and monitors use."""
+    tables: list[Any] = [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+    return edits.applied([(table, key, edits.ABSENT) for table in tables for key in table][::-1])
+
+
+def untraced() -> contextlib.AbstractContextManager[Any]:
+    """Compute with real tensors in the middle of a `torch.export` trace."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(torch._C.DisableTorchFunction())
+    stack.enter_context(_disable_current_modes())
+    return stack
 
 
 def _shapes_only(op: Any, stock: Callable[..., Any]) -> Callable[..., Any]:

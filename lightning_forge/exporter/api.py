@@ -1,16 +1,12 @@
 """The two functions that users call."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict, Unpack
+from collections.abc import Sequence
+from typing import Any
 
-import torch
 from torch import nn
 
 from lightning_forge.common.files import PathLike
-from lightning_forge.exporter.calls import check_example
-from lightning_forge.exporter.model.checkpoint import provenance
-from lightning_forge.exporter.paths import check_paths
 from lightning_forge.exporter.pipeline.export import run_export
 from lightning_forge.exporter.pipeline.request import ExportRequest
 from lightning_forge.exporter.pipeline.verify import run_verify
@@ -18,33 +14,12 @@ from lightning_forge.exporter.report import ExportReport
 from lightning_forge.exporter.settings import ExportSettings
 
 
-class ExportKeywords(TypedDict, total=False):
-    """The keyword arguments of `export_model` and `verify_export`, for editors and type checkers."""
-
-    method: str | Callable[..., Any] | None
-    submodules: str | Sequence[str] | None
-    outputs: str | Sequence[str] | Mapping[str, str] | None
-    weights: PathLike | None
-    dynamic: str | bool | Mapping[str, int | Sequence[int] | Mapping[int, str | None]] | None
-    dtype: str | torch.dtype | None
-    opset: int | None
-    swaps: Mapping[Any, Any] | None
-    tolerance: float | None
-    device: str | torch.device
-    script: str | Sequence[str] | None
-    check_inputs: Any
-    metadata: Mapping[str, str] | None
-    format: str | None
-    quantize: str | None
-    generate: bool
-
-
 def export_model(
-    module: nn.Module, path: PathLike | Sequence[PathLike], inputs: Any = None, **settings: Unpack[ExportKeywords]
+    module: nn.Module, path: PathLike | Sequence[PathLike], inputs: Any = None, **settings: Any
 ) -> ExportReport:
     """Write `module` to a file, which appears only after it has been reloaded and has matched the model.
 
-    The model is left as it was found.
+    The export works on a copy that shares the weights, so the model is not touched.
 
     Args:
         module: The model, compiled or not, in any mode and dtype and on any device.
@@ -84,16 +59,12 @@ def export_model(
         >>> report.axes
         {'input': {0: 'batch'}}
     """
-    request = _request(module, path, inputs, settings)
-    if (checked := request.settings).weights is not None:
-        metadata = provenance(checked.weights) | checked.metadata
-        request = dataclasses.replace(request, settings=dataclasses.replace(checked, metadata=metadata))
-    reports = run_export(request)
+    reports = run_export(ExportRequest.build(module, path, ExportSettings.from_keywords(settings), inputs))
     return _with_others(reports[0], reports)
 
 
 def verify_export(
-    module: nn.Module, path: PathLike | Sequence[PathLike], inputs: Any = None, **settings: Unpack[ExportKeywords]
+    module: nn.Module, path: PathLike | Sequence[PathLike], inputs: Any = None, **settings: Any
 ) -> ExportReport:
     """Compare an existing file with `module`, and write nothing. `.pt2` and TorchScript files must be trusted.
 
@@ -109,16 +80,8 @@ def verify_export(
     Raises:
         ExportError: A file cannot be loaded, or the model does not run on the example.
     """
-    reports = run_verify(_request(module, path, inputs, settings))
+    reports = run_verify(ExportRequest.build(module, path, ExportSettings.from_keywords(settings), inputs))
     return _with_others(min(reports, key=lambda report: report.passed), reports)
-
-
-def _request(module: object, path: object, inputs: Any, keywords: Mapping[str, Any]) -> ExportRequest:
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"`module` must be an nn.Module, not {type(module).__name__}.")
-    settings = ExportSettings.from_keywords(keywords)
-    check_example("inputs", inputs)
-    return ExportRequest(module, check_paths(path, settings), settings, inputs)
 
 
 def _with_others(chosen: ExportReport, reports: list[ExportReport]) -> ExportReport:

@@ -1,16 +1,19 @@
 """Example calls, as users write them and as a run's batches produce them."""
 
 import dataclasses
+import enum
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_forge.common import trees
 from lightning_forge.common.arguments import import_object
 from lightning_forge.common.files import resolve
+from lightning_forge.common.names import qualified_name
 from lightning_forge.errors import ExportError
 
 _SAVED = ".pt"
@@ -33,6 +36,15 @@ class Call:
         arguments = {names.get(index, index): value for index, value in enumerate(self.args)} | dict(self.kwargs)
         return {".".join(map(str, path)): tensor for path, tensor in trees.tensors(arguments)}
 
+    def constants(self) -> dict[trees.Path, object]:
+        """Return what a file would hold as constants, by place, in a form for `==`. A tensor stands as its rank."""
+        return {path: _comparable(leaf) for path, leaf in trees.leaves(self.arguments)}
+
+    @property
+    def arguments(self) -> dict[int | str, Any]:
+        """The arguments by position and by keyword."""
+        return dict([*enumerate(self.args), *self.kwargs.items()])
+
     def map(self, function: Callable[[Tensor], Tensor]) -> "Call":
         """Return a copy in which `function` has replaced each tensor, in the order of `tensors`."""
         return Call(*trees.map_tensors(function, self._tree()))
@@ -50,16 +62,22 @@ class Observed:
     """Real calls of one method.
 
     Attributes:
-        calls: A few calls. Those whose tensors are not the first one's by name and rank are ignored.
-        varied: The axes whose size differed between batches, by the keys of `Call.tensors`.
-        notes: What was found or guessed about the calls, for the report.
-        warnings: Notes that the user should not miss. They go into the report too.
+        calls: A few calls in one form, which the file has to answer.
+        is_evaluation: Whether validation or prediction made them.
+        others: Calls from training. Their tensors are further examples, if they are the same by name and rank.
     """
 
-    calls: Sequence[Call]
-    varied: Mapping[str, Collection[int]] = dataclasses.field(default_factory=dict)
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    calls: Sequence[Call] = ()
+    is_evaluation: bool = False
+    others: Sequence[Call] = ()
+
+
+def _comparable(leaf: Any) -> object:
+    if isinstance(leaf, Tensor):
+        return Tensor, leaf.ndim
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.item() if leaf.ndim == 0 else leaf.tobytes()
+    return leaf if isinstance(leaf, str | int | float | enum.Enum | None) else qualified_name(leaf)
 
 
 def positional_parameters(signature: inspect.Signature) -> list[inspect.Parameter]:

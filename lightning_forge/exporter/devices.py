@@ -16,25 +16,26 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import _torch, diagnostics
+from lightning_forge.exporter import _torch, diagnostics, notes
 
 T = TypeVar("T")
 
 CPU = torch.device("cpu")
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|Failed to allocate memory|ALLOC_FAILED", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"out of memory|(can't|failed to) allocate memory|ALLOC_FAILED", re.IGNORECASE)
 
 
 class DeviceError(Exception):
-    """A file could not be run on the GPU. The message gives the cause and the fix."""
+    """The GPU cannot be used. The message gives the cause and the fix."""
 
 
 @dataclasses.dataclass(frozen=True)
 class DeviceRequest:
-    """The device to verify on, and whether the user asked for it by name."""
+    """A device to work on, whether the user asked for it by name, and how a warning would speak of the work."""
 
     device: torch.device
-    required: bool
+    required: bool = False
+    task: str = "The file was verified"
 
     @classmethod
     def choose(cls, setting: str, module: nn.Module, run_device: torch.device | None) -> Self:
@@ -49,25 +50,37 @@ class DeviceRequest:
         current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         return cls(torch.device("cuda", indices[0] if indices else current), setting != "auto")
 
-    def run(self, work: Callable[[torch.device], T]) -> tuple[T, str | None]:
-        """Return `work(device)` and None or, if the GPU turns out to be unusable, `work(CPU)` and a note on why."""
-        try:
-            return work(self.device), None
-        except Exception as error:
-            if self.device.type == "cpu" or not is_unusable(error):
-                raise
-            note = self.fall_back(error)
-        return work(CPU), note  # outside the handler, whose traceback holds the GPU's memory
+    def run(self, work: Callable[[torch.device], T], problem: Callable[[torch.device], str | None] | None = None) -> T:
+        """Return `work(device)`, or `work(CPU)` if the GPU is out of reach or full. Nothing else moves to the CPU.
 
-    def fall_back(self, error: Exception) -> str:
-        """Return the note that says why the CPU verifies instead, or raise if the device is required."""
-        cause = str(error) if isinstance(error, DeviceError) else f"It does not fit ({diagnostics.summary(error)})."
+        `problem` returns why a GPU cannot be used, if that is known beforehand.
+        """
+        if self.device.type == "cpu":
+            return work(CPU)
+        try:
+            if cause := (problem or torch_problem)(self.device):
+                raise DeviceError(cause)
+            with notes.collected() as found:
+                result = work(self.device)
+        except Exception as error:
+            if not is_unusable(error):
+                raise
+            cause = f"It does not fit ({diagnostics.summary(error)})." if is_out_of_memory(error) else str(error)
+            self.refuse_if_required(cause)
+        else:
+            notes.add(found)
+            return result
+        release(self.device)  # outside the handler, whose traceback holds the GPU's memory
+        notes.warn(f"{self.task} on the CPU, not on {self.device}. {diagnostics.without_folders(cause)}")
+        return work(CPU)
+
+    def refuse_if_required(self, cause: str) -> None:
+        """Raise `ExportError` if the user has asked for this GPU, which cannot be used."""
         if self.required:
             raise ExportError(
                 f'The file could not be verified on {self.device}. {cause} With `device="auto"` or "cpu", the CPU '
                 "verifies it."
-            ) from error
-        return f"The file was verified on the CPU, not on {self.device}. {cause}"
+            )
 
 
 def torch_problem(device: torch.device) -> str | None:
@@ -79,10 +92,17 @@ def torch_problem(device: torch.device) -> str | None:
     return f"PyTorch sees {torch.cuda.device_count()} GPUs; check the driver and CUDA_VISIBLE_DEVICES."
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error`, or one that it was raised from, says that the host or a GPU ran out of memory."""
+    return any(
+        isinstance(cause, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(cause))
+        for cause in diagnostics.causes(error)
+    )
+
+
 def is_unusable(error: BaseException) -> bool:
     """Whether `error` says that the GPU is out of reach or full, rather than that the model or file is at fault."""
-    causes = diagnostics.causes(error)
-    return any(isinstance(cause, DeviceError) or _OUT_OF_MEMORY.search(str(cause)) for cause in causes)
+    return is_out_of_memory(error) or any(isinstance(cause, DeviceError) for cause in diagnostics.causes(error))
 
 
 def release(device: torch.device) -> None:

@@ -21,6 +21,7 @@ from lightning_forge.errors import ForgeWarning
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _MACHINERY = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CALLER = os.path.join(os.path.dirname(__file__), "model", "targets.py")
 _INSTALLED = re.compile(r"[\\/](?:site|dist)-packages[\\/](\w+)")
 _TOOLS = {"onnxscript", "onnx_ir", "onnx", "onnxruntime", "sympy", "lightning", "pytorch_lightning"}
@@ -55,6 +56,11 @@ def is_model_code(file: str) -> bool:
         return False
     installed = _INSTALLED.search(file)
     return installed[1] not in _TOOLS if installed else not file.startswith(_STANDARD_LIBRARY)
+
+
+def is_own_code(file: str) -> bool:
+    """Whether `file` is the user's own, and not that of an installed package."""
+    return is_model_code(file) and not _INSTALLED.search(file) and not file.startswith(_PACKAGE)
 
 
 def _model_frames(stack: Iterable[SourceLocation]) -> tuple[SourceLocation, ...]:

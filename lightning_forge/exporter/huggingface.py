@@ -27,6 +27,11 @@ def with_decoder_inputs(module: nn.Module, call: Call) -> Call:
     return Call(tuple(map(extended, call.args)), {name: extended(value) for name, value in kwargs.items()})
 
 
+def can_generate(module: nn.Module) -> bool:
+    """Whether `module` has the `generate` of transformers, whose calls of `forward` are its own business."""
+    return any(cls.__name__ == "GenerationMixin" for cls in type(module).__mro__)
+
+
 def _shifted_right(module: nn.Module, labels: Tensor) -> Tensor:
     models: list[Any] = [
         part for part in module.modules() if getattr(getattr(part, "config", None), "is_encoder_decoder", False)

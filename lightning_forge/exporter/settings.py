@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 
 from lightning_forge.common.arguments import as_tuple, check_keywords, choice, flag, float_dtype, number
+from lightning_forge.common.export_options import ExportOptions
 from lightning_forge.common.files import as_path
 from lightning_forge.exporter.calls import check_example
 from lightning_forge.exporter.swaps import check_swaps
@@ -20,28 +21,11 @@ NamedAxes = dict[str, dict[int, str | None]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ExportSettings:
+class ExportSettings(ExportOptions):
     """What to export and how to verify it. The docstring of `export_model` describes each setting.
 
     Values are accepted as people type them, and stored in one form.
     """
-
-    method: Any = None
-    outputs: Any = None
-    submodules: Any = None
-    weights: Any = None
-    dynamic: Any = "auto"
-    dtype: Any = None
-    opset: int | None = None
-    swaps: Any = None
-    tolerance: Any = None
-    device: str = "auto"
-    script: Any = None
-    check_inputs: Any = None
-    metadata: Any = None
-    format: str | None = None
-    quantize: str | None = None
-    generate: bool = False
 
     def __post_init__(self) -> None:
         checked = {

@@ -7,8 +7,10 @@ import torch
 from torch import nn
 
 from lightning_forge.common.pytree import tree_leaves
-from lightning_forge.exporter import ExportRequest, ExportSettings, run_export
-from lightning_forge.exporter.calls import Call, Observed
+from lightning_forge.exporter import ExportRequest, ExportSettings, Run, run_export
+from lightning_forge.exporter.calls import Call
+from lightning_forge.exporter.inputs.capture import Sample
+from lightning_forge.exporter.inputs.capture.recording import MethodPath
 
 every_format = pytest.mark.parametrize("path", ["m.onnx", "m.pt2", "m.pt"])
 
@@ -31,8 +33,8 @@ def rows(count=4):
 
 def export_observed(model, path, calls, **settings):
     """Export from real calls, each a tuple of arguments, as the callback does."""
-    observed = {"": Observed([Call(each) for each in calls])}
-    return run_export(ExportRequest(model, (path,), ExportSettings(**settings), observed=observed))[0]
+    samples = [Sample("validation_step", Call((each,)), calls=[(MethodPath(""), Call(each))]) for each in calls]
+    return run_export(ExportRequest.build(model, path, ExportSettings(**settings), run=Run(samples)))[0]
 
 
 def session_of(path):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lightning_forge import ExportError, ForgeWarning, export_model, verify_export
-from lightning_forge.exporter import ExportRequest, ExportSettings, check_destination, run_export, run_verify
+from lightning_forge.exporter import ExportRequest, ExportSettings, Run, check_destination, run_export, run_verify
 from lightning_forge.exporter.devices import DeviceRequest, full_precision
 from lightning_forge.exporter.formats import pt2
 from lightning_forge.exporter.model.device_asserts import NoDeviceAsserts
@@ -31,7 +31,7 @@ def test_without_a_gpu_auto_warns_and_cuda_raises(path):
     model, cause = mlp(), r"built for CUDA \d+" if path == "m.onnx" else "PyTorch"
     for function in (run_export, run_verify):
         with pytest.warns(ForgeWarning, match=f"on the CPU, not on cuda:0.*{cause}") as caught:
-            (report,) = function(ExportRequest(model, (path,), inputs=rows(), run_device=CUDA))
+            (report,) = function(ExportRequest(model, (path,), inputs=rows(), run=Run(device=CUDA)))
         assert (report.passed, report.device, report.notes[0]) == (True, "cpu", str(caught[0].message))
         assert "CUDA" not in report.provider
     with pytest.raises(ExportError, match=f"could not be verified on cuda:1.*{cause}"):
@@ -88,7 +88,7 @@ def test_a_file_that_does_not_fit_the_gpu_is_verified_on_the_cpu(monkeypatch):
     monkeypatch.setattr(pt2, "load", load)
     monkeypatch.setattr(pt2, "device_problem", lambda device: None)
     with pytest.warns(ForgeWarning, match="does not fit"):
-        (report,) = run_export(ExportRequest(mlp(), ("m.pt2",), ExportSettings(), inputs=rows(), run_device=CUDA))
+        (report,) = run_export(ExportRequest(mlp(), ("m.pt2",), ExportSettings(), inputs=rows(), run=Run(device=CUDA)))
     assert (report.device, "does not fit" in report.notes[0]) == ("cpu", True)
 
 
@@ -116,7 +116,7 @@ def test_the_last_gpu_verifies_without_tf32(path):
     model = module_of(lambda self, x: self.net(x[..., None]) + torch.arange(256, device=x.device), net=layers)
     before = torch.cuda.memory_allocated(device)
     (report,) = run_export(
-        ExportRequest(model, (path,), ExportSettings(device="cuda", tolerance=1e-5), inputs=rows(), run_device=device)
+        ExportRequest(model, (path,), ExportSettings(device="cuda", tolerance=1e-5), inputs=rows(), run=Run(device=device))
     )
     assert report.device == str(device)
     assert path != "m.onnx" or report.provider == "CUDAExecutionProvider"
@@ -133,7 +133,7 @@ def test_a_kernel_that_needs_the_gpu_gives_the_reference_there():
 
     settings = ExportSettings(swaps={Fused: lambda layer: nn.Tanh()}, device="cpu")
     (report,) = run_export(
-        ExportRequest(nn.Sequential(mlp(), Fused()), ("m.onnx",), settings, inputs=rows(), run_device=CUDA)
+        ExportRequest(nn.Sequential(mlp(), Fused()), ("m.onnx",), settings, inputs=rows(), run=Run(device=CUDA))
     )
     assert (report.passed, report.device) == (True, "cpu")
 

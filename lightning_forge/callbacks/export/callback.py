@@ -12,12 +12,14 @@ from typing_extensions import override
 from lightning_forge.callbacks.base import ForgeCallback
 from lightning_forge.callbacks.export.loggers import log_reports
 from lightning_forge.callbacks.export.run import ExportRun, NotFitted
-from lightning_forge.callbacks.export.validation import checked_limits, unlogged_metrics
+from lightning_forge.callbacks.export.validation import checked_limits, is_misspelt, unlogged_metrics
 from lightning_forge.common.arguments import choice, flag, suggest
 from lightning_forge.common.console import warn
 from lightning_forge.common.files import absolute
+from lightning_forge.common.methods import Interceptor
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import ExportReport, ExportSettings, check_example, check_paths, output_paths
+from lightning_forge.exporter.inputs.capture.samples import TRAINING, VALIDATION
 from lightning_forge.strategies import StrategyAdapter
 
 _BEFORE_TRAINING = "This was found before the first optimizer step. To train without this check, set `preflight=False`."
@@ -31,7 +33,7 @@ class Export(ForgeCallback):
             `.pt` or `.ts` (TorchScript). The default is `model.onnx` in the run's log folder.
         inputs: One example call: a tensor, a tuple of positional arguments, a dict of keyword arguments, a function
             that returns one (in YAML, its import path), or a `.pt` file that holds one. The default is the module's
-            `example_input_array`, or else the calls that the run's own batches lead to.
+            `example_input_array`, or else the calls that the run's own evaluation makes.
         method: The method or child to export, or a function of the module and the inputs (in YAML, its import path).
             The default is `forward_for_export`, else `forward`, else the one child that the steps call.
         outputs: The outputs to keep: a list of their names, or a dict that also renames them. The default is all.
@@ -86,26 +88,10 @@ class Export(ForgeCallback):
         generate: bool = False,
         validate: bool | dict[str, float] = False,
     ) -> None:
+        settings = {name: value for name, value in locals().items() if name in ExportSettings.__dataclass_fields__}
         weights = _checked_weights(weights)
         self._best = weights == "best"
-        self._settings = ExportSettings(
-            method=method,
-            outputs=outputs,
-            submodules=submodules,
-            weights=None if self._best else weights,
-            dynamic=dynamic,
-            dtype=dtype,
-            opset=opset,
-            swaps=swaps,
-            tolerance=tolerance,
-            device=device,
-            script=script,
-            check_inputs=check_inputs,
-            metadata=metadata,
-            format=format,
-            quantize=quantize,
-            generate=generate,
-        )
+        self._settings = ExportSettings.from_keywords(settings | {"weights": None if self._best else weights})
         self._limits = checked_limits(validate)
         if generate and self._limits is not None:
             raise ValueError(
@@ -120,7 +106,7 @@ class Export(ForgeCallback):
         self._on_failure = choice("on_failure", on_failure, ["error", "warn"])
         self.reports: list[ExportReport] = []
         self._run: ExportRun | None = None
-        self._preflight_due = self._preflight_passed = False
+        self._preflight_due = False
         self._error: ExportError | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -133,7 +119,7 @@ class Export(ForgeCallback):
 
     @override
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.reports, self._preflight_passed = [], False
+        self.reports = []
         self._send_to_parent(trainer, "reports")
         run = self._run = ExportRun(
             trainer, self._paths, self._settings, self._inputs, best=self._best, limits=self._limits
@@ -150,41 +136,43 @@ class Export(ForgeCallback):
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._run is not None and self._run.preflight_waits:
             self._preflight_due = True
+        if run := self._watched(trainer):
+            run.sampler.start_loop(TRAINING)
 
     @override
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if (run := self._run) is None:
-            return
-        kept = trainer.is_global_zero and run.sampler.offer("training_step", batch, batch_idx)
-        if self._preflight_due and not run.preflight_follows_a_step:
-            self._run_preflight(trainer)
-        if kept and run.records_real_steps:
-            run.sampler.record(pl_module)
+        if run := self._watched(trainer):
+            run.sampler.begin(TRAINING, batch, (batch_idx, 0))
 
     @override
     def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any) -> None:
-        if self._preflight_due:
+        if self._preflight_due and self._run is not None and self._run.has_calls_for_preflight():
             self._run_preflight(trainer)
 
     @override
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._run is not None:
-            self._run.sampler.stop()
-        if self._preflight_due:  # gradients are being accumulated
+        if run := self._watched(trainer):
+            run.sampler.end()
+        if self._preflight_due:  # gradients are being accumulated, or the step optimizes by itself
             self._run_preflight(trainer)
+
+    @override
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if run := self._watched(trainer):
+            run.sampler.start_loop(VALIDATION)
+            run.preparation.look("start")
 
     @override
     def on_validation_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if (run := self._run) is None or not trainer.is_global_zero:
-            return
-        if run.sampler.offer("validation_step", batch, batch_idx, dataloader_idx) and run.records_real_steps:
-            run.sampler.record(pl_module)
+        if run := self._watched(trainer):
+            run.preparation.look("batch")
+            run.sampler.begin(VALIDATION, batch, (batch_idx, dataloader_idx))
 
     @override
     def on_validation_batch_end(
@@ -196,46 +184,43 @@ class Export(ForgeCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._run is not None:
-            self._run.sampler.stop()
+        if run := self._watched(trainer):
+            run.sampler.end()
 
     @override
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """Where the preflight writes no file, the run's own validation shows which metrics there are."""
+        """The run's own validation shows which metrics there are. One that it lacks may still be logged later."""
+        if run := self._watched(trainer):
+            run.preparation.look("end")
         if self._run is None or not self._limits:
             return
         logged = list(trainer.callback_metrics)
         problem = unlogged_metrics(self._limits, logged) if logged else None
         if problem and not trainer.sanity_checking:
             _warn(trainer, f"{problem} The export will fail unless a later validation logs it.")
-        if trainer.sanity_checking and self._preflight and self._run.strategy.is_sharded:
+        if trainer.sanity_checking and self._preflight:
+            slip = problem if is_misspelt(self._limits, logged) else None
             with self._reporting(trainer, _BEFORE_TRAINING):
-                if of_rank_zero := self._run.strategy.on_rank_zero(lambda: problem):
+                if of_rank_zero := self._run.strategy.on_rank_zero(lambda: slip):
                     raise ExportError(of_rank_zero)
 
     @override
-    def on_save_checkpoint(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        if self._run is not None and self._preflight_passed:
-            self._run.mark_as_passed()
-
-    @override
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Later callbacks and the module's own hook may still change the model, so the export follows that hook."""
         if self._run is None:
             return
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._print(trainer, "Export: nothing is written in a `fast_dev_run`.")
             return
-        try:
-            with self._reporting(trainer):
-                self.reports = self._run.export()
-        except ExportError as error:
-            self._error = error  # raised in `teardown`, so that every other `on_fit_end` still runs
-        for report in self.reports:
-            self._print(trainer, f"Export: {report}")
-        for problem in log_reports(trainer, self.reports) if trainer.is_global_zero else ():
-            _warn(trainer, problem)
+
+        undo = self._run.undo
+
+        def and_export(hook: Callable[[], None]) -> None:
+            undo.close()
+            hook()
+            self._export(trainer)
+
+        undo.callback(Interceptor(pl_module, "on_fit_end", and_export).install().uninstall)
 
     @override
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -247,10 +232,28 @@ class Export(ForgeCallback):
         if (error := self._finish()) is not None:
             exception.add_note(f"An export failed as well: {error}")
 
+    def _watched(self, trainer: pl.Trainer) -> ExportRun | None:
+        """Return the fit, on the one rank that watches its steps."""
+        return self._run if self._run is not None and trainer.is_global_zero else None
+
+    def _export(self, trainer: pl.Trainer) -> None:
+        assert self._run is not None
+        try:
+            with self._reporting(trainer):
+                self.reports = self._run.export()
+        except ExportError as error:
+            self._error = error  # raised in `teardown`, so that every other export still runs
+        for report in self.reports:
+            self._print(trainer, f"Export: {report}")
+        if trainer.is_global_zero:
+            for problem in log_reports(trainer, self.reports):
+                warn(problem)
+
     def _finish(self) -> ExportError | None:
         """Forget the fit, and return the error that its export ended with."""
         if self._run is not None:
-            self._run.sampler.stop()
+            self._run.sampler.end()
+            self._run.undo.close()
         error, self._error, self._run, self._preflight_due = self._error, None, None, False
         return error
 
@@ -262,8 +265,8 @@ class Export(ForgeCallback):
         advice = "Training goes on, but the export will fail if this persists." if is_late else _BEFORE_TRAINING
         with self._run.strategy.preemptible(), self._reporting(trainer, advice, only_warn=is_late):
             if not is_late:
-                if self._run.has_passed_before():
-                    self._print(trainer, "Export: the preflight is skipped, as this model passed it before resuming.")
+                if trainer.ckpt_path is not None:
+                    self._print(trainer, "Export: the preflight is skipped in a run that resumes.")
                     return
                 self._print(trainer, "Export: running the preflight, a trial export before the first optimizer step.")
             result = self._run.preflight()
@@ -276,7 +279,6 @@ class Export(ForgeCallback):
                     self._print(trainer, message)
                 return
             self._print(trainer, f"Export: {result}")
-            self._preflight_passed = not is_late and not result.mismatches
             for mismatch in result.mismatches:
                 advice = "The weights are untrained, so training goes on; the export will fail if this persists."
                 _warn(trainer, f"{mismatch}\n{advice}")

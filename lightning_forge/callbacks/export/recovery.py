@@ -10,9 +10,8 @@ import lightning.pytorch as pl
 import torch
 
 from lightning_forge.callbacks._lightning import overrides
-from lightning_forge.common import sandbox
 from lightning_forge.common.files import atomic_write, remove_if_possible, resolve
-from lightning_forge.exporter._torch import no_collectives
+from lightning_forge.exporter.model.replica import Replica
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +47,17 @@ class RecoveryCheckpoint:
                 self.path = path
                 return
 
-    def complete(self) -> None:
+    def advice(self) -> str:
+        """Say where the weights are after a failed export, and how to try again."""
+        if self.path is None:
+            return f"The trained weights could not be saved either, and are only in memory. {' '.join(self.problems)}"
+        self._complete()
+        return (
+            f"The trained weights are saved in {self.path}. To export without training again, give that file to "
+            "`lightning-forge export` as `--checkpoint`, or to `export_model` as `weights=`."
+        )
+
+    def _complete(self) -> None:
         """Add what the module's `on_save_checkpoint` saves, which its `on_load_checkpoint` may need.
 
         The hook may have effects of its own, so this waits until the export has failed.
@@ -57,8 +66,9 @@ class RecoveryCheckpoint:
             return
         try:
             content = self._content()
-            with sandbox.preserved(self._module), no_collectives():
-                self._module.on_save_checkpoint(content)
+            replica: Any = Replica(self._module)
+            with replica.guard:
+                replica.module.on_save_checkpoint(content)
             with atomic_write(self.path) as file:
                 torch.save(content, file)
         except Exception:
@@ -78,13 +88,13 @@ class RecoveryCheckpoint:
             "pytorch-lightning_version": pl.__version__,  # type: ignore[attr-defined]
         }
         for prefix, owner in (("", self._module), ("datamodule_", self._trainer.datamodule)):
-            if values := plain_hyperparameters(owner):
+            if values := _plain_hyperparameters(owner):
                 content[f"{prefix}hyper_parameters"] = values
                 content[f"{prefix}hparams_name"] = getattr(owner, "_hparams_name", None)
         return content
 
 
-def plain_hyperparameters(owner: object) -> dict[str, Any]:
+def _plain_hyperparameters(owner: object) -> dict[str, Any]:
     """Return the hyperparameters of a module or data module that load with `weights_only=True`."""
     return {name: value for name, value in getattr(owner, "hparams", {}).items() if _is_plain(value)}
 

@@ -4,19 +4,19 @@ import contextlib
 import dataclasses
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import lightning.pytorch as pl
 from torch import Tensor, nn
 
-from lightning_forge.callbacks._lightning import overrides
-from lightning_forge.callbacks.export.preflight_marker import PreflightMarker, fingerprint
+from lightning_forge.callbacks._lightning import overrides, whole_validation_loaders
+from lightning_forge.callbacks.export.initial_state import InitialState
+from lightning_forge.callbacks.export.preparation import Preparation
 from lightning_forge.callbacks.export.recovery import RecoveryCheckpoint
-from lightning_forge.callbacks.export.retry_command import retry_instructions
 from lightning_forge.callbacks.export.sampling import Sampler
 from lightning_forge.callbacks.export.validation import Validation, require_validation
-from lightning_forge.common.compiled import runs_compiled_code
 from lightning_forge.common.console import print_line
 from lightning_forge.common.files import resolve
 from lightning_forge.common.names import child_name, listing
@@ -26,16 +26,20 @@ from lightning_forge.exporter import (
     ExportRequest,
     ExportSettings,
     Preflight,
+    Run,
     check_destination,
     check_packages,
     diagnostics,
+    needs_batches,
     run_export,
     run_preflight,
 )
-from lightning_forge.exporter.calls import Observed
-from lightning_forge.exporter.inputs.capture import Captured, StepError, has_example, needs_batches, observe
+from lightning_forge.exporter.inputs.capture import StepError
+from lightning_forge.exporter.inputs.capture.samples import TRAINING, VALIDATION
 from lightning_forge.exporter.model.checkpoint import provenance
 from lightning_forge.exporter.model.reference import ExampleError
+from lightning_forge.exporter.notes import Notes
+from lightning_forge.exporter.verification.determinism import StateError
 from lightning_forge.strategies import StrategyAdapter, head_counts
 
 logger = logging.getLogger(__name__)
@@ -43,8 +47,9 @@ logger = logging.getLogger(__name__)
 # Where a module computes the statistics, memory bank or threshold that its `forward` needs.
 _FITTING_HOOKS = (
     *("on_train_epoch_end", "on_train_end", "on_validation_start", "on_validation_epoch_start"),
-    *("on_validation_epoch_end", "on_validation_end"),
+    *("on_validation_epoch_end", "on_validation_end", "on_fit_end"),
 )
+_ON_NOTHING = re.compile(r"numel\(\) == 0|non-?zero size|non-empty|of 0 elements|with size 0|an empty")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,20 +80,16 @@ class ExportRun:
         self.log_dir = str(trainer.log_dir or trainer.default_root_dir)
         self.paths = paths or (f"{self.log_dir.rstrip('/')}/model.onnx",)
         self.sampler = Sampler(trainer, settings)
+        self.preparation = Preparation(trainer)
+        self.undo = contextlib.ExitStack()  # for what the callback puts on the module
         self.preflight_waits = 0  # how often in a row the model could not run yet
-        self._marker: PreflightMarker | None = None  # on rank zero, until it is written
+        self._initial = InitialState(trainer, self.module) if best or settings.weights is not None else None
 
-    @property
-    def records_real_steps(self) -> bool:
-        """Whether steps can be watched as they run. Otherwise they are replayed, eagerly and on the plain model."""
-        return not self.strategy.is_sharded and not runs_compiled_code(self.module)
-
-    @property
-    def preflight_follows_a_step(self) -> bool:
-        """Whether the preflight waits for the first forward pass. Under manual optimization that is too late."""
-        if any(map(nn.parameter.is_lazy, self.module.parameters())):
+    def has_calls_for_preflight(self) -> bool:
+        """Whether a step that is about to optimize has shown enough. Under manual optimization it is not over yet."""
+        if self.module.automatic_optimization:
             return True
-        return self.module.automatic_optimization and self.records_real_steps
+        return not self.strategy.is_sharded and self.strategy.on_rank_zero(lambda: self.sampler.has_seen_target)
 
     def check_trainer(self) -> None:
         """Raise unless the run has the best checkpoint and the validation loop that the export needs."""
@@ -98,14 +99,11 @@ class ExportRun:
             self._best_keeper()
 
     def check_files(self) -> None:
-        """Raise if a package, a writable folder or the checkpoint to export is missing.
-
-        A resumed run leaves the packages to `preflight`, which it may skip.
-        """
+        """Raise if a package, a writable folder or the checkpoint to export is missing."""
 
         def check() -> None:
             with _as_export_error():
-                if self.trainer.ckpt_path is None:
+                if self.trainer.ckpt_path is None:  # importing them would delay each restart by seconds
                     check_packages(self.paths, self.settings)
                 check_destination(self.paths, self.settings)
                 if self.settings.weights is not None and not self._exists_or_is_expected(self.settings.weights):
@@ -116,56 +114,47 @@ class ExportRun:
 
         self.strategy.on_rank_zero(check)
 
-    def has_passed_before(self) -> bool:
-        """Whether this run resumes one in which the same model passed the same preflight."""
-        self.sampler.stop()
-
-        def look_up() -> bool:
-            batch = [sample.batch for sample in self.sampler.samples[-1:]]
-            settings = self.settings, self.inputs, self.limits, self.strategy.device.type, self.trainer.precision
-            formats = [os.path.splitext(path)[1] for path in self.paths]
-            try:
-                digest = fingerprint(self.module, batch, *settings, formats, type(self.trainer.strategy))
-            except Exception:  # the module's attributes can be anything
-                logger.debug("The model has no fingerprint, so its preflight is never skipped.", exc_info=True)
-                return False
-            self._marker = PreflightMarker(self.trainer.default_root_dir, digest)
-            return self.trainer.ckpt_path is not None and self._marker.exists()
-
-        return self.strategy.on_rank_zero(look_up)
-
-    def mark_as_passed(self) -> None:
-        """Let a run that resumes this one skip the preflight. This is not collective."""
-        marker, self._marker = self._marker, None
-        if marker is not None:
-            marker.write()
-
     def preflight(self) -> Preflight | NotFitted:
-        """Try the export on the model as it is now, and write nothing."""
-        self.sampler.stop()
+        """Try the export on the model as it is now, and write nothing. No step, hook or data loader runs for it."""
+        self.sampler.end()
 
         @_as_export_error()
         def work(plain: Any) -> Preflight | NotFitted:
-            check_packages(self.paths, self.settings)
+            run = self.sampler.run(self.strategy.device, has_ended=False)
+            run = dataclasses.replace(run, needs_validation_calls=self.limits is not None)
+            settings = dataclasses.replace(self.settings, weights=None)
             try:
-                return run_preflight(self._request(plain, is_training=True))
-            except (StepError, ExampleError) as error:
-                logger.debug("The model did not run in the preflight.", exc_info=True)
-                if (unfitted := _not_fitted(plain, error)) is not None:
-                    return unfitted
-                if isinstance(error, ExampleError) or not self.strategy.is_sharded:
+                return run_preflight(ExportRequest.build(plain, self.paths, settings, self.inputs, run))
+            except ExportError as error:
+                logger.debug("The preflight raised.", exc_info=True)
+                if (outcome := self._excuse(plain, run, error)) is None:
                     raise
-                return Preflight((f"The model was not traced, as its weights are sharded. {error}",), ())
+                return outcome
 
         with _as_export_error(), self.strategy.unsharded(self.module, weights=False) as plain:
             return self.strategy.on_rank_zero(lambda: work(plain))
 
+    def _excuse(self, plain: nn.Module, run: Run, error: ExportError) -> Preflight | NotFitted | None:
+        """Return why the export after training may succeed where the preflight has not, or None."""
+        recorded = {sample.step for sample in run.samples if sample.counts}
+        is_partial = not recorded or (VALIDATION not in recorded and len(run.steps) > 1)
+        if isinstance(error, ExampleError) and (unfitted := _not_fitted(plain, error)) is not None:
+            return unfitted
+        if isinstance(error, StepError) and (is_partial or self.strategy.is_sharded):
+            return Preflight((f"The model was not traced, as no step has shown its calls yet. {error}",), ())
+        if is_partial and any(len(call.arguments) > 1 for sample in run.samples for _, call in sample.calls):
+            return Preflight((), (f"{error}\nThat was for a call in training, and evaluation may make another.",))
+        hooks = [hook for hook in ("on_train_end", "on_fit_end") if overrides(plain, hook)]
+        if hooks and isinstance(error, StateError):
+            return Preflight((), (f"{error}\nThe module's `{hooks[0]}` may still change that.",))
+        return None
+
     def export(self) -> list[ExportReport]:
         """Write and verify the files. If that fails, the weights are on disk and the error says how to retry."""
-        self.sampler.stop()
-        notes = []
+        self.sampler.end()
+        said = Notes()
         if divided := head_counts.divided_attributes(self.module):
-            notes.append(f"Attributes divided for tensor parallelism were put back: {listing(divided, 4)}.")
+            said.texts[f"Attributes divided for tensor parallelism were put back: {listing(divided, 4)}."] = False
         with contextlib.ExitStack() as stack:
             try:
                 plain = stack.enter_context(self.strategy.unsharded(self.module))
@@ -173,71 +162,41 @@ class ExportRun:
                 path = f"{self.log_dir.rstrip('/')}/before-export-step{self.trainer.global_step}.ckpt"
                 self.trainer.save_checkpoint(path)
                 raise ExportError(f"The weights could not be gathered: {error}\nThey are saved in {path}.") from error
-            return self.strategy.on_rank_zero(lambda: self._export_or_recover(plain, tuple(notes)))
+            return self.strategy.on_rank_zero(lambda: self._export_or_recover(plain, said))
 
-    def _export_or_recover(self, plain: Any, notes: tuple[str, ...]) -> list[ExportReport]:
+    def _export_or_recover(self, plain: Any, said: Notes) -> list[ExportReport]:
         checkpoint = RecoveryCheckpoint(self.trainer, plain, self.log_dir)
         checkpoint.save()
-        request = ExportRequest(plain, self.paths, self.settings, self.inputs)
         try:
             with _as_export_error():
-                if self.best:
-                    self.settings = dataclasses.replace(self.settings, weights=self._best_path())
-                    request = dataclasses.replace(request, settings=self.settings)
-                self.settings = dataclasses.replace(self.settings, metadata=self._provenance() | self.settings.metadata)
-                loaders = None if self.sampler.samples else self.trainer.train_dataloader
-                uses_data = self.settings.quantize or self.settings.generate
-                if loaders is not None and (uses_data or needs_batches(plain, self.settings, self.inputs)):
-                    self.sampler.draw("training_step", loaders)  # the run was resumed with nothing left to do
-                request = self._request(plain, is_training=False, notes=notes)
-                reports = run_export(request)
+                reports = run_export(self._request(plain, said))
         except ExportError as error:
-            raise ExportError(f"{error}\n{self._recovery_advice(request, checkpoint)}") from error
+            raise ExportError(f"{error}\n{checkpoint.advice()}") from error
         except KeyboardInterrupt:
-            print_line(self._recovery_advice(request, checkpoint))
+            print_line(checkpoint.advice())
             raise
         checkpoint.discard()
         return reports
 
-    def _recovery_advice(self, request: ExportRequest, checkpoint: RecoveryCheckpoint) -> str:
-        if checkpoint.path is None:
-            problems = " ".join(checkpoint.problems)
-            advice = f"The trained weights could not be saved either, and are only in memory. {problems}"
-        else:
-            checkpoint.complete()
-            advice = f"The trained weights are saved in {checkpoint.path}."
-        try:
-            return f"{advice} {retry_instructions(self.trainer, request, self.log_dir, checkpoint.path)}"
-        except Exception:  # the export's own error matters more
-            logger.debug("The command that retries could not be written.", exc_info=True)
-            return advice
-
-    def _request(self, plain: nn.Module, *, is_training: bool, notes: tuple[str, ...] = ()) -> ExportRequest:
-        """Find the inputs. While the run trains, a step is replayed only if there is no other way."""
-        samples = self.sampler.samples
-        if is_training and not self.settings.generate:
-            needed = needs_batches(plain, self.settings, self.inputs)
-            samples = [dataclasses.replace(sample, predict=None) for sample in samples if needed or sample.calls]
-        if self.settings.generate:  # which takes its prompts from the batches themselves
-            captured = Captured(self.settings, {"": Observed([sample.batch for sample in self.sampler.samples])})
-        else:
-            required = not has_example(plain, self.inputs)
-            captured = observe(plain, self.settings, samples, required=required, run_device=self.strategy.device)
-        observed = dict(captured.observed)
-        for key in (self.settings.submodules or [""]) if notes else ():
-            found = observed.get(key, Observed(()))
-            observed[key] = dataclasses.replace(found, notes=(*found.notes, *notes))
-        checks = []
-        if self.limits is not None:
-            checks.append(Validation(self.trainer, self.limits, self.settings.swaps, is_preflight=is_training))
-        return ExportRequest(
-            plain, self.paths, captured.settings, self.inputs, observed, self.strategy.device, tuple(checks)
-        )
-
-    def _provenance(self) -> dict[str, str]:
-        if self.settings.weights is not None:
-            return provenance(self.settings.weights)
-        return {"global_step": str(self.trainer.global_step), "epoch": str(self.trainer.current_epoch)}
+    def _request(self, plain: nn.Module, said: Notes) -> ExportRequest:
+        trainer, sampler = self.trainer, self.sampler
+        settings = dataclasses.replace(self.settings, weights=self._best_path()) if self.best else self.settings
+        has_not_trained = not sampler.samples and trainer.train_dataloader is not None  # it resumed at its end
+        if has_not_trained and (settings.generate or needs_batches(plain, settings, self.inputs)):
+            sampler.draw(TRAINING, trainer.train_dataloader)
+        if trainer.enable_validation and not any(sample.step == VALIDATION for sample in sampler.samples):
+            sampler.draw(VALIDATION, whole_validation_loaders(trainer))
+        source = {"global_step": str(trainer.global_step), "epoch": str(trainer.current_epoch)}
+        progress = {"global_step": trainer.global_step, "current_epoch": max(trainer.current_epoch - 1, 0)}
+        if settings.weights is not None and "epoch" in (saved := provenance(settings.weights)):
+            progress = {"global_step": int(saved.get("global_step", 0)), "current_epoch": int(saved["epoch"])}
+        run = sampler.run(self.strategy.device, has_ended=True, **progress)
+        run = dataclasses.replace(run, provenance=source, notes=said | run.notes)
+        run = self.preparation.added_to(run, with_callbacks=settings.weights is None)
+        if self._initial is not None:
+            run = dataclasses.replace(run, attributes=self._initial.attributes)
+        checks = [] if self.limits is None else [Validation(trainer, self.limits, settings.swaps, progress)]
+        return ExportRequest.build(plain, self.paths, settings, self.inputs, run, checks)
 
     def _best_keeper(self) -> Any:
         for callback in self.trainer.checkpoint_callbacks:
@@ -271,6 +230,8 @@ def _not_fitted(module: nn.Module, error: ExportError) -> NotFitted | None:
         for name, value in (vars(layer) | layer._buffers).items():
             if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and not value.numel():
                 return NotFitted(f"{cause}, and `{child_name(path, name)}` is still empty.", is_certain=True)
+    if _ON_NOTHING.search(str(error)):
+        return NotFitted(f"{cause}. Perhaps it has to learn to find something first.", is_certain=False)
     if hooks := [hook for hook in _FITTING_HOOKS if overrides(module, hook)]:
         return NotFitted(f"{cause}. Perhaps `{hooks[0]}` has to fit it first.", is_certain=False)
     return None

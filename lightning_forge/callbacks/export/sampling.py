@@ -1,135 +1,141 @@
-"""Keeping samples of a run's batches, and calling a LightningModule's steps on them outside the Trainer's loops."""
+"""Watching a run's real steps: which batches they get, and which calls they make."""
 
-import functools
+import contextlib
 import inspect
 import itertools
-import logging
 from collections.abc import Callable
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
-from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities import CombinedLoader
-from torch import nn
 
 from lightning_forge.callbacks._lightning import overrides
+from lightning_forge.callbacks.export import inert
+from lightning_forge.common.compiled import is_compiled_method
+from lightning_forge.common.methods import Interceptor
 from lightning_forge.common.randomness import rewound
+from lightning_forge.exporter import ExportSettings, Run, notes
 from lightning_forge.exporter.calls import Call
-from lightning_forge.exporter.inputs.capture import BatchFilter, CallRecorder, Sample
-from lightning_forge.exporter.inputs.capture.recording import copied
+from lightning_forge.exporter.inputs.capture import Sample, Source
+from lightning_forge.exporter.inputs.capture.recording import CallRecorder, MethodPath, copied, methods_of
+from lightning_forge.exporter.inputs.capture.samples import PREDICTION, TRAINING, VALIDATION
 from lightning_forge.exporter.model.targets import resolve_targets
-from lightning_forge.exporter.settings import ExportSettings
-
-logger = logging.getLogger(__name__)
 
 _BATCHES_DRAWN = 16
-_MUTED = ("log", "log_dict", "print", "manual_backward", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
+_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class Sampler:
-    """Keeps a few batches of each data loader, and where it may, records what the real step does with them."""
+    """Keeps a few batches of each data loader, with the calls that the real step made. It runs none of their code."""
 
-    def __init__(self, trainer: pl.Trainer, settings: ExportSettings) -> None:
-        self.samples: list[Sample] = []
-        self._trainer, self._settings = trainer, settings
-        self._filters: dict[tuple[str, int], BatchFilter] = {}
-        self._recorder: CallRecorder | None = None
+    def __init__(self, trainer: Any, settings: ExportSettings) -> None:
+        self._trainer, self._settings, self._module = trainer, settings, trainer.lightning_module
+        self._sources: dict[tuple[str, int], Source] = {}
+        # For each source, the methods to wrap: all for the first batch of an epoch, and then those that it called.
+        self._methods: dict[tuple[str, int], dict[MethodPath, torch.nn.Module]] = {}
+        self._fresh: set[tuple[str, int]] = set()
+        self._loaded: Call | None = None
+        self._undo, self._unwatch = contextlib.ExitStack(), contextlib.ExitStack()
+        self._hooks = [name for name in _BATCH_HOOKS if _owner_of_hook(trainer, name) is not None]
+        self.targets: list[MethodPath] = []
+        with contextlib.suppress(ValueError):  # a wrong name, which the preflight or the export reports
+            self.targets = list(map(MethodPath.of, resolve_targets(self._module, settings)))
+        self.has_seen_target = False
 
-    def offer(self, step: str, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> bool:
-        """Keep a copy of the batch if it shows something new, and say whether it was kept."""
-        self.stop()
-        if (step, dataloader_idx) not in self._filters:
-            self._filters[step, dataloader_idx] = BatchFilter(calibrates=self._settings.quantize is not None)
-        if not self._filters[step, dataloader_idx].accepts(batch):
-            return False
-        sample = Sample(
-            f"{step} {dataloader_idx}",
-            copied(Call((batch,))) or Call((None,)),  # the step's calls may still be recorded
-            functools.partial(_run_step, self._trainer, step, batch_idx, dataloader_idx),
-        )
-        if overrides(self._trainer.lightning_module, "predict_step"):
-            sample.predict = functools.partial(_run_step, self._trainer, "predict_step", batch_idx, 0)
-        self.samples.append(sample)
-        return True
+    @property
+    def samples(self) -> list[Sample]:
+        """The batches that were kept."""
+        return [sample for source in self._sources.values() for sample in source.samples]
 
-    def record(self, module: nn.Module) -> None:
-        """Record the calls that the step makes with the batch just kept, until `stop`."""
-        try:
-            targets = resolve_targets(module, self._settings)
-        except ValueError:  # a wrong name, which the preflight or the export reports
-            logger.debug("No calls are recorded.", exc_info=True)
-            return
-        self._recorder = CallRecorder(module, targets)
-        self.samples[-1].calls = self._recorder.calls
-        self._recorder.start()
+    def start_loop(self, step: str) -> None:
+        """Begin an epoch or a validation. Only the latest validation counts."""
+        self._fresh = {key for key in self._fresh if key[0] != step}
+        if step == VALIDATION:
+            self._sources = {key: source for key, source in self._sources.items() if key[0] != step}
+        self._unwatch.close()
+        if self._hooks and not any(key[0] == step for key in self._sources):
+            hook = Interceptor(_owner_of_hook(self._trainer, self._hooks[0]), self._hooks[0], self._before_hooks)
+            self._unwatch.callback(hook.install().uninstall)
 
-    def stop(self) -> None:
+    def begin(self, step: str, batch: Any, index: tuple[int, int], *, record: bool = True) -> None:
+        """Take the batch that a step is about to get, and record the step's calls until `end`."""
+        self.end()
+        key = (step, index[1])
+        if key not in self._sources:
+            self._sources[key] = Source(step, self.targets, calibrates=self._settings.quantize is not None)
+        source = self._sources[key]
+        sample = source.begin(batch, index, self._trainer.current_epoch)
+        sample.loaded, sample.hooks, self._loaded = self._loaded, tuple(self._hooks), None
+        self._undo.callback(source.end)
+        if key not in self._fresh:
+            self._fresh.add(key)
+            is_visible = record and not is_compiled_method(self._module, step)
+            self._methods[key] = methods_of(self._module, self.targets) if is_visible else {}
+            self._undo.callback(self._narrow, key, sample)
+
+        def before(where: MethodPath, call: Call) -> None:
+            self.has_seen_target |= where in self.targets
+            source.add(where, call)
+
+        recorder = CallRecorder(self._methods[key], before)
+        self._undo.callback(recorder.stop)
+        recorder.start()
+
+    def end(self) -> None:
         """End the recording, if there is one."""
-        if self._recorder is not None:
-            self._recorder.stop()
-            self._recorder = None
+        self._undo.close()
+        self._unwatch.close()
 
     def draw(self, step: str, loaders: Any) -> None:
         """Take batches from the data loaders of `step`, through the hooks that they would pass in a run."""
-        trainer = self._trainer
-        combined = CombinedLoader(loaders, "min_size" if step == "training_step" else "sequential")
+        combined = CombinedLoader(loaders, "min_size" if step == TRAINING else "sequential")
         with rewound():
             for batch, batch_idx, dataloader_idx in itertools.islice(combined, _BATCHES_DRAWN):
-                batch = trainer.precision_plugin.convert_input(batch)
-                batch = _data_hook(trainer, "on_before_batch_transfer")(batch, dataloader_idx)
-                batch = _data_hook(trainer, "transfer_batch_to_device")(batch, torch.device("cpu"), dataloader_idx)
-                batch = _data_hook(trainer, "on_after_batch_transfer")(batch, dataloader_idx)
-                self.offer(step, batch, batch_idx, dataloader_idx)
+                batch = self._trainer.precision_plugin.convert_input(batch)
+                self._loaded = copied(Call((batch,))) if self._hooks and not batch_idx else None
+                for name in self._hooks:
+                    device = [torch.device("cpu")] if name == "transfer_batch_to_device" else []
+                    batch = getattr(_owner_of_hook(self._trainer, name), name)(batch, *device, dataloader_idx)
+                self.begin(step, batch, (batch_idx, dataloader_idx), record=False)
+        self.end()
         combined.reset()
 
+    def run(self, device: torch.device, *, has_ended: bool, **progress: int) -> Run:
+        """Return what was seen. Steps may be replayed only once the run `has_ended`, at the epoch and step given."""
+        samples = self.samples
+        with notes.collected() as found:
+            if not any(sample.step == VALIDATION and sample.counts for sample in samples):
+                for where, path, value in (each for source in self._sources.values() for each in source.scheduled()):
+                    if isinstance(value, int | float) and (where in self.targets or not self.targets):
+                        name = self._argument_name(where, path)
+                        notes.warn(f"`{name}` of `{where}` changed during training. Its last value was {value}.")
+        return Run(
+            samples,
+            device,
+            [step for step in (TRAINING, VALIDATION, PREDICTION) if overrides(self._module, step)],
+            inert.run_step if has_ended else None,
+            stand_ins=inert.stand_ins(self._trainer, **progress),
+            notes=found,
+        )
 
-def _data_hook(trainer: Any, name: str) -> Any:
-    """Return the data module's hook if it has its own, or else the model's."""
-    hook = getattr(trainer.datamodule, name, None)
-    is_own = hook is not None and getattr(hook, "__qualname__", "") != f"DataHooks.{name}"
-    return hook if is_own else getattr(trainer.lightning_module, name)
+    def _argument_name(self, where: MethodPath, path: tuple[Any, ...]) -> str:
+        owner = methods_of(self._module, self.targets)[where]
+        names = dict(enumerate(inspect.signature(getattr(owner, where.method)).parameters))
+        return ".".join(map(str, (names.get(path[0], path[0]), *path[1:])))
+
+    def _before_hooks(self, hook: Callable[..., Any], batch: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._loaded = copied(Call((batch,)))
+        return hook(batch, *args, **kwargs)
+
+    def _narrow(self, key: tuple[str, int], sample: Sample) -> None:
+        wanted = {*sample.counts, *self.targets, MethodPath("")}
+        self._methods[key] = {where: owner for where, owner in self._methods[key].items() if where in wanted}
 
 
-def _run_step(trainer: pl.Trainer, step: str, batch_idx: int, dataloader_idx: int, module: Any, batch: Any) -> object:
-    """Call a step with its logging and optimizing switched off. The caller restores the module's attributes."""
-    optimizers = [_Inert(optimizer) for optimizer in trainer.optimizers]
-    vars(module).update(
-        dict.fromkeys(_MUTED, _ignore) | inert_optimizers(trainer),
-        _trainer=_Inert(trainer, optimizers=optimizers, logger=DummyLogger(), loggers=[DummyLogger()]),
-        all_gather=lambda data, *args, **kwargs: data,
-    )
-    method = getattr(module, step)
-    indices = (batch_idx, dataloader_idx)
-    return method(batch, *indices[: max(len(inspect.signature(method).parameters) - 1, 0)])
-
-
-def inert_optimizers(trainer: pl.Trainer) -> dict[str, Callable[..., Any]]:
-    """Return a module's methods `optimizers` and `lr_schedulers`, such that what they give steps nothing."""
-    optimizers = [_Inert(optimizer) for optimizer in trainer.optimizers]
-    schedulers = [_Inert(config.scheduler) for config in trainer.lr_scheduler_configs]
-    return {
-        "optimizers": lambda *args, **kwargs: optimizers[0] if len(optimizers) == 1 else optimizers,
-        "lr_schedulers": lambda: schedulers[0] if len(schedulers) == 1 else schedulers or None,
-    }
-
-
-def _ignore(*args: Any, **kwargs: Any) -> None:
+def _owner_of_hook(trainer: Any, name: str) -> Any:
+    """Return the data module if it has its own batch hook, else the model if that has, else None."""
+    for owner in (trainer.datamodule, trainer.lightning_module):
+        hook = getattr(owner, name, None)
+        if hook is not None and getattr(hook, "__qualname__", "") != f"DataHooks.{name}":
+            return owner
     return None
-
-
-class _Inert:
-    """A Trainer, optimizer or scheduler that can be read, but whose methods do nothing."""
-
-    def __init__(self, real: object, **replaced: object) -> None:
-        vars(self).update(replaced, _real=real)
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._real, name)
-        if name == "step":
-            return _run_closure
-        return _ignore if inspect.ismethod(value) and not name.startswith("get_") else value
-
-
-def _run_closure(closure: Callable[[], object] | float | None = None, *args: Any, **kwargs: Any) -> object:
-    return closure() if callable(closure) else None

@@ -1,5 +1,7 @@
 """Making an exported file stand in for its method while the module's own steps run."""
 
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +14,32 @@ from lightning_forge.common.methods import Interceptor
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import diagnostics, huggingface
 from lightning_forge.exporter.calls import Call
+from lightning_forge.exporter.inputs.capture import forms
 from lightning_forge.exporter.inputs.capture.labels import nearly_equal, unlabelled
-from lightning_forge.exporter.model.interface import Interface
+from lightning_forge.exporter.model.interface import Interface, Tensors
 from lightning_forge.exporter.verification.checks import LoadedFile
+
+logger = logging.getLogger(__name__)
 
 # Tensors of the model, each with the file's version of it.
 _Pairs = list[tuple[Tensor, Tensor]]
+
+
+def _reflected(x: Tensor) -> Tensor:
+    if x.dtype == torch.bool:
+        return ~x
+    low, high = x.nan_to_num(0, 0, 0).aminmax()
+    return torch.where(x.isfinite(), low + (high - x) * 0.9, x) if x.is_floating_point() else low + high - x
+
+
+def _shuffled(x: Tensor) -> Tensor:
+    order = torch.randperm(x.numel(), generator=torch.Generator().manual_seed(x.numel()))
+    return x.flatten()[order].view(x.shape)
+
+
+# Ways to make an output wrong, to see which metrics notice. They keep it within its range, so that it stays valid.
+Distortion = Callable[[Tensor], Tensor]
+DISTORTIONS: tuple[Distortion, ...] = (_reflected, _shuffled, lambda x: x * 0.5 if x.is_floating_point() else x * False)
 
 
 class Substitute:
@@ -32,7 +54,9 @@ class Substitute:
         from_model: The outputs that were still the model's in calls that the file answered.
     """
 
-    def __init__(self, file: LoadedFile) -> None:
+    def __init__(self, file: LoadedFile, of_file: Distortion | None = None, of_model: Distortion | None = None) -> None:
+        """The distortions apply to the file's outputs, and to the model's in calls that the file cannot answer."""
+        self._of_file, self._of_model = of_file, of_model
         self.file, self.target = file, file.interface.target
         self.served = 0
         self.unfit: list[str] = []
@@ -40,42 +64,55 @@ class Substitute:
         self._is_running = False
 
     def install(self, module: nn.Module) -> None:
-        """Wrap the method. Use it inside `sandbox.preserved`, which takes the wrappers off."""
+        """Wrap the method of a replica, for good."""
         self._module, owner = module, module.get_submodule(self.target.owner_name)
         if self.target.function is None:
             Interceptor(owner, self.target.method, self._around).install()
         if self.target.function is None and self.target.method == "forward":
             # The file includes the forward hooks, and `nn.Module.__call__` runs those in `_call_impl`.
             Interceptor(owner, "_call_impl", self._around).install()
+        for layer in filter(huggingface.can_generate, module.modules()):
+            Interceptor(layer, "generate", self._left_alone).install()
+
+    def _left_alone(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        was_running, self._is_running = self._is_running, True
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self._is_running = was_running
 
     def _around(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_running:
             return method(*args, **kwargs)
-        self._is_running = True
-        try:
-            return self._answer(method, Call(args, kwargs))
-        finally:
-            self._is_running = False
+        return self._left_alone(self._answer, method, Call(args, kwargs))
 
     def _answer(self, method: Callable[..., Any], call: Call) -> Any:
-        wanted = self.file.interface.names
+        own_form = self.file.interface
         labelled = huggingface.with_decoder_inputs(self._module, call) if self._needs_decoder_inputs else call
-        for form in (call, unlabelled(labelled, self.target.signature())):
-            interface = Interface(self.target, form, self.file.interface.selection)
-            if set(interface.names) == set(wanted):
-                break
-        else:
-            given = Interface(self.target, call).names
-            self.unfit.append(f"it was called with the tensors {given}, and the file takes {wanted}")
-            return method(*call.args, **call.kwargs)
 
-        outputs = self._run_file({name: interface.tensors[name] for name in wanted})
+        def attempt(interface: Interface, tensors: Tensors) -> Tensors | None:
+            given = interface.bind(tensor.clone() for tensor in tensors.values())
+            try:
+                return interface.outputs(interface.select(method(*given.args, **given.kwargs)))
+            except Exception:
+                logger.debug("The model raised on a call in the file's form.", exc_info=True)
+                return None
+
+        bare = unlabelled(labelled, self.target.signature())
+        takes_all = set(Interface(self.target, call).names) <= set(own_form.names)
+        form = call if takes_all or bare.tensors().keys() == call.tensors().keys() else bare
+        interface = Interface(self.target, form, own_form.selection)
+        if (inputs := forms.as_inputs(own_form, interface, attempt, torch.float16)) is None:
+            self.unfit.append(f"it was called with another `{forms.differences(own_form, interface)[0]}`")
+            return self._by_model(method, call)
+
+        outputs = [_distorted(self._of_file, output) for output in self._run_file(inputs)]
         copied = form if form is call else form.map(Tensor.clone)  # the model may write to its inputs
         result = method(*copied.args, **copied.kwargs)
         own = interface.outputs(interface.select(result))
         if list(own) != (names := [spec.name for spec in self.file.report.outputs]):
             self.unfit.append(f"a call returned {list(own)}, and the file returns {names}")
-            return result if form is call else method(*call.args, **call.kwargs)
+            return self._by_model(method, call)
         pairs = [(tensor, output.to(tensor)) for tensor, output in zip(own.values(), outputs, strict=True)]
         if form is call:
             by_id = {id(tensor): output for tensor, output in pairs}
@@ -94,6 +131,10 @@ class Substitute:
             self.from_model |= dict.fromkeys(untouched)
         return result
 
+    def _by_model(self, method: Callable[..., Any], call: Call) -> Any:
+        result = method(*call.args, **call.kwargs)
+        return trees.map_tensors(functools.partial(_distorted, self._of_model), result) if self._of_model else result
+
     @property
     def _needs_decoder_inputs(self) -> bool:
         return any(name.endswith(huggingface.DECODER_INPUT) for name in self.file.interface.names)
@@ -108,6 +149,10 @@ class Substitute:
                 f"{self.file.report.path} raised on a validation batch with the shapes {shapes}: "
                 f"{diagnostics.summary(error)}. Make the axes that differ dynamic with `dynamic=`."
             ) from error
+
+
+def _distorted(distortion: Distortion | None, output: Tensor) -> Tensor:
+    return output if distortion is None or not output.numel() or output.is_complex() else distortion(output)
 
 
 class _Injection(TorchFunctionMode):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import difflib
 import logging
 import math
 import tempfile
@@ -18,24 +19,25 @@ from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
 from lightning_forge.callbacks._lightning import overrides, run_alone, whole_validation_loaders
-from lightning_forge.callbacks.export.sampling import inert_optimizers
-from lightning_forge.callbacks.export.substitution import Substitute
-from lightning_forge.common import sandbox
+from lightning_forge.callbacks.export import inert
+from lightning_forge.callbacks.export.substitution import DISTORTIONS, Distortion, Substitute
+from lightning_forge.common import trees
 from lightning_forge.common.arguments import number, suggest
 from lightning_forge.common.names import listing
-from lightning_forge.common.randomness import rewound
+from lightning_forge.common.randomness import GENERATORS, rewound
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import diagnostics
-from lightning_forge.exporter._torch import no_collectives
-from lightning_forge.exporter.inputs.capture.replay import Replayer, replayers
-from lightning_forge.exporter.model.memory import is_out_of_memory
-from lightning_forge.exporter.swaps import Swaps
+from lightning_forge.exporter import devices, diagnostics, notes
+from lightning_forge.exporter.model import precision
+from lightning_forge.exporter.model.guard import Guard
+from lightning_forge.exporter.swaps import Swaps, portable_layers
 from lightning_forge.exporter.verification.checks import CheckResult, LoadedFile
 
 logger = logging.getLogger(__name__)
 
-_PREFLIGHT_BATCHES = 2
+_PROBED_BATCHES = 16
 _SETUP_HOOKS = ("setup", "configure_model", "configure_callbacks", "teardown")  # the fit ran these
+
+Metrics = dict[str, float]
 
 
 def checked_limits(validate: object) -> dict[str, float] | None:
@@ -69,80 +71,114 @@ def unlogged_metrics(limits: Mapping[str, float], logged: Sequence[str]) -> str 
     )
 
 
+def is_misspelt(limits: Mapping[str, float], logged: Sequence[str]) -> bool:
+    """Whether a limit is on a name that is nearly that of a metric."""
+    return any(name not in logged and difflib.get_close_matches(name, logged, cutoff=0.85) for name in limits)
+
+
 class Validation:
     """The check of one export. It runs on rank zero alone, in a Trainer of its own, on all of the validation data."""
 
-    def __init__(self, trainer: Any, limits: Mapping[str, float], swaps: Swaps | None, *, is_preflight: bool) -> None:
-        """The preflight runs two batches, to see that the files are used and the metrics logged."""
-        self._trainer, self._limits, self._swaps, self._is_preflight = trainer, limits, swaps, is_preflight
+    def __init__(
+        self, trainer: Any, limits: Mapping[str, float], swaps: Swaps | None, progress: Mapping[str, int]
+    ) -> None:
+        """`progress` has the `current_epoch` and `global_step` that the validation is to see."""
+        self._trainer, self._limits, self._swaps, self._progress = trainer, limits, swaps, progress
         self._loaders: Any = None
-        self._expected: dict[torch.device, dict[str, float]] = {}
+        self._expected: dict[torch.device, Metrics] = {}
+        self._of_file: set[str] | None = None
 
     def __call__(self, module: nn.Module, files: Sequence[LoadedFile]) -> CheckResult:
         if self._loaders is None:
-            with no_collectives():
+            with Guard():
                 self._loaders = whole_validation_loaders(self._trainer)
         if any(isinstance(loader, Iterator) for loader in _flat(self._loaders)):
             raise ExportError("`validate=` reads the validation data twice, and an iterator ends. Give a DataLoader.")
-        *preferred, last = replayers(module, self._swaps, self._trainer.strategy.root_device)
-        for replayer in preferred:
-            try:
-                return self._compare(replayer, files)
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                logger.debug("The validation ran out of memory on %s.", replayer.device, exc_info=True)
-        note = "The validation ran on the CPU, because the whole model did not fit on the run's device."
-        return self._compare(last, files) | CheckResult(notes=(note,) if preferred else ())
+        wanted = devices.DeviceRequest(self._trainer.strategy.root_device, task="The validation ran")
+        return wanted.run(lambda device: self._compare(module, device, files))
 
-    def _compare(self, replayer: Replayer, files: Sequence[LoadedFile]) -> CheckResult:
-        substitutes = [Substitute(file) for file in files]
-        with replayer.placed():
-            if replayer.device not in self._expected:
-                try:
-                    self._expected[replayer.device] = self._validate(replayer, [])
-                except ExportError as error:
-                    if not self._is_preflight or is_out_of_memory(error):
-                        raise
-                    # The validation may need all of its batches, or a fitted model.
-                    return CheckResult(warnings=(f"The preflight could not try `validate=` on two batches. {error}",))
-            expected = self._expected[replayer.device]
-            if (problem := unlogged_metrics(self._limits, list(expected))) is not None:
-                raise ExportError(problem)
-            actual = self._validate(replayer, substitutes)
-        result = CheckResult(has_limits=bool(self._limits))
+    def _compare(self, module: nn.Module, device: torch.device, files: Sequence[LoadedFile]) -> CheckResult:
+        if device not in self._expected:
+            self._expected[device] = self._validate(module, device, [])
+        expected, substitutes = self._expected[device], [Substitute(file) for file in files]
+        if (problem := unlogged_metrics(self._limits, list(expected))) is not None:
+            raise ExportError(problem)
+        actual = self._validate(module, device, substitutes)
         for substitute in substitutes:
-            result |= _evidence(substitute)
-        if self._is_preflight:
-            return result
-        metrics = {name: (value, actual.get(name, math.nan)) for name, value in expected.items()}
+            _note_calls(substitute)
+        if self._of_file is None:
+            self._of_file = self._produced_by(module, device, files, any(each.unfit for each in substitutes))
+        others = [name for name in expected if name not in self._of_file]
+        if limited := [name for name in others if name in self._limits]:
+            raise ExportError(
+                f"`validate` has a limit on {limited[0]!r}, which does not follow from the file's outputs alone, and "
+                f"so says nothing about the file. These do: {listing(sorted(self._of_file)) or 'none'}."
+            )
+        if others:
+            notes.note(f"These metrics are left out, as the file does not produce them: {listing(others)}.")
+        metrics = {name: (value, actual.get(name, math.nan)) for name, value in expected.items() if name not in others}
         failures = tuple(
             f"`{name}` is {metrics[name][1]:.6g} with the file and {metrics[name][0]:.6g} with the model, and "
             f"`validate` allows a change of {limit:g}."
             for name, limit in self._limits.items()
             if not abs(metrics[name][0] - metrics[name][1]) <= limit
         )
-        warned = [] if metrics else ["The validation logs no metric, so `validate=` had nothing to compare."]
+        if not metrics:
+            notes.warn("The validation logs no metric that the file produces, so `validate=` had nothing to compare.")
         if any(isinstance(getattr(loader, "sampler", None), DistributedSampler) for loader in _flat(self._loaders)):
-            warned += ["The validation loader has a DistributedSampler, so `validate=` saw only rank zero's share."]
-        return result | CheckResult(failures, metrics, warnings=tuple(warned))
+            notes.warn("The validation loader has a DistributedSampler, so `validate=` saw only rank zero's share.")
+        return CheckResult(failures, metrics, has_limits=bool(self._limits))
 
-    def _validate(self, replayer: Replayer, substitutes: list[Substitute]) -> dict[str, float]:
-        """Run the validation once, leave no trace of it, and return its metrics."""
-        module, real = replayer.module, self._trainer
+    def _produced_by(
+        self, module: nn.Module, device: torch.device, files: Sequence[LoadedFile], has_unfit_calls: bool
+    ) -> set[str]:
+        """Name the metrics that change with the files' outputs, and not with calls that the model had to answer."""
+
+        def probe(
+            batches: int | None, of_file: Distortion | None = None, of_model: Distortion | None = None
+        ) -> Metrics:
+            substitutes = [Substitute(file, of_file, of_model) for file in files]
+            try:
+                with notes.collected():
+                    return self._validate(module, device, substitutes, batches=batches)
+            except ExportError:
+                logger.debug("The validation raised on distorted outputs, or on few batches.", exc_info=True)
+                return {}
+
+        def changed(metrics: Metrics) -> set[str]:
+            return {name for name, value in plain.items() if repr(metrics.get(name, value)) != repr(value)}
+
+        names, found = set(self._expected[device]), set[str]()
+        is_short = all(count <= _PROBED_BATCHES for count in self._trainer.num_val_batches or [math.inf])
+        for batches in (None,) if is_short else (_PROBED_BATCHES, None):
+            plain = probe(batches)
+            for distortion in DISTORTIONS:
+                if names - found:
+                    found |= changed(probe(batches, distortion))
+            if plain and self._limits.keys() <= found:  # all of the data is used only to be sure of an error
+                break
+        return found - changed(probe(batches, of_model=DISTORTIONS[0])) if has_unfit_calls else found
+
+    def _validate(
+        self, model: nn.Module, device: torch.device, substitutes: list[Substitute], batches: int | None = None
+    ) -> Metrics:
+        """Run the validation once on a replica, and return its metrics."""
+        replica, real = precision.placed(model, device), self._trainer
+        module = replica.module
         with contextlib.ExitStack() as stack:
-            stack.enter_context(replayer.isolated())
-            stack.enter_context(sandbox.generators_rewound(module))
-            stack.enter_context(rewound((), _generators_of(self._loaders)))
+            if device != real.strategy.root_device:  # where its fused kernels do not run
+                stack.enter_context(portable_layers(module, self._swaps))
+            stack.enter_context(rewound([device], _generators_in(_flat(self._loaders))))
             stack.enter_context(_quiet())
-            _detach_from_run(module, real)
+            stack.enter_context(replica.guard)
+            _make_independent(module)
             for substitute in substitutes:
                 substitute.install(module)
-            trainer = self._own_trainer(replayer.device, stack.enter_context(tempfile.TemporaryDirectory()))
+            trainer = self._own_trainer(device, stack.enter_context(tempfile.TemporaryDirectory()), batches)
             data = {"dataloaders": self._loaders}
             if real.datamodule is not None:  # for its batch hooks, and for steps that read it
                 data = {"datamodule": (twin := copy.copy(real.datamodule))}
-                vars(twin).update(dict.fromkeys(_SETUP_HOOKS, _skip), val_dataloader=lambda: self._loaders)
+                vars(twin).update(dict.fromkeys(_SETUP_HOOKS, inert.ignore), val_dataloader=lambda: self._loaders)
             try:
                 trainer.validate(module, verbose=False, **data)
             except ExportError:
@@ -155,18 +191,18 @@ class Validation:
                 ) from error
             return {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
 
-    def _own_trainer(self, device: torch.device, folder: str) -> Any:
+    def _own_trainer(self, device: torch.device, folder: str, batches: int | None) -> Any:
         """Return a Trainer with the run's precision and progress, and no logger, callback or checkpoint."""
         real = self._trainer
         lightning: Any = pytorch_lightning if isinstance(real, pytorch_lightning.Trainer) else pl
-        planned = real.max_epochs if self._is_preflight and (real.max_epochs or 0) > 0 else real.current_epoch
+        progress = self._progress
 
         class InPlace(lightning.strategies.SingleDeviceStrategy):  # type: ignore[misc]
-            model_to_device = teardown = _skip  # the model is in place, and is not moved back
+            model_to_device = teardown = inert.ignore  # the model is in place, and is not moved back
 
         class Trainer(lightning.Trainer):  # type: ignore[misc]
-            current_epoch, global_step = max(planned - 1, 0), real.global_step
-            save_checkpoint = _skip
+            current_epoch, global_step = progress["current_epoch"], progress["global_step"]
+            save_checkpoint = inert.ignore
 
         is_standard = str(real.precision).endswith(("-true", "-mixed"))
         trainer = Trainer(
@@ -175,7 +211,7 @@ class Validation:
             devices=[device.index] if device.index is not None and device.type == "cuda" else 1,
             precision=real.precision if is_standard else "32-true",
             max_epochs=real.max_epochs,
-            limit_val_batches=_PREFLIGHT_BATCHES if self._is_preflight else real.limit_val_batches,
+            limit_val_batches=batches or real.limit_val_batches,
             logger=DummyLogger(),
             default_root_dir=folder,
             enable_checkpointing=False,
@@ -189,7 +225,7 @@ class Validation:
         return trainer
 
 
-def _evidence(substitute: Substitute) -> CheckResult:
+def _note_calls(substitute: Substitute) -> None:
     """Raise unless the file answered a call, and say what it did not answer."""
     target = substitute.target
     if not substitute.served:
@@ -198,41 +234,35 @@ def _evidence(substitute: Substitute) -> CheckResult:
             f"`validate=` could not put the file in the place of {target}: {why}. Export the method that "
             "`validation_step` calls, with the inputs that it passes, or leave `validate` out."
         )
-    warned = []
-    if substitute.unfit:
-        count, why = len(substitute.unfit), substitute.unfit[0]
-        warned += [f"In the validation, the model itself answered {count} calls of {target}: {why}."]
-    if substitute.from_model:
-        warned += [
-            f"In the validation, `{'`, `'.join(substitute.from_model)}` of {target} did not come from the file, so "
-            "a metric that uses only that says nothing about the file."
-        ]
-    note = f"In the validation, the file answered {substitute.served} calls of {target}."
-    return CheckResult(notes=(note,), warnings=tuple(warned))
+    notes.note(f"In the validation, the file answered {substitute.served} calls of {target}.")
+    if unfit := substitute.unfit:
+        notes.warn(f"In the validation, the model itself answered {len(unfit)} calls of {target}: {unfit[0]}.")
+    if names := "`, `".join(substitute.from_model):
+        notes.warn(f"In the validation, `{names}` of {target} did not come from the file.")
 
 
-def _detach_from_run(module: nn.Module, trainer: Any) -> None:
-    """Let a borrowed module log, and keep it from being set up again, stepping an optimizer or syncing metrics."""
-    sandbox.replace_tensors(module, lambda tensor, _: tensor if isinstance(tensor, nn.Parameter) else tensor.clone())
+def _make_independent(module: nn.Module) -> None:
+    """Let a replica log from fresh metrics, and keep it from being set up again or syncing with other ranks."""
+    methods = inert.optimizer_methods(module._trainer)
     for layer in module.modules():
         if isinstance(layer, pl.LightningModule | pytorch_lightning.LightningModule):
             for name in ("log", "log_dict", "_jit_is_scripting"):
                 vars(layer).pop(name, None)
+            vars(layer)["_metric_attributes"] = None
         elif isinstance(layer, Metric):
             layer.distributed_available_fn = lambda: False
-    # A Trainer clears the gradients when it starts, and the preflight comes between a backward pass and its step.
-    vars(module).update(dict.fromkeys(_SETUP_HOOKS, _skip), zero_grad=_skip, **inert_optimizers(trainer))
+            layer.reset()
+    vars(module).update(dict.fromkeys(_SETUP_HOOKS, inert.ignore), **methods)
 
 
 def _flat(loaders: Any) -> list[Any]:
     return list(pl.utilities.CombinedLoader(getattr(loaders, "iterables", loaders)).flattened)
 
 
-def _generators_of(loaders: Any) -> list[torch.Generator]:
-    """Return the generators that the loaders shuffle with."""
-    found = _flat(loaders)
-    owners: list[Any] = [*found, *(getattr(loader, "sampler", None) for loader in found)]
-    return [owner.generator for owner in owners if isinstance(getattr(owner, "generator", None), torch.Generator)]
+def _generators_in(loaders: list[Any]) -> list[Any]:
+    """Return the random generators that the loaders, their samplers and their data sets hold."""
+    found = [leaf for loader in loaders for _, leaf in trees.leaves(trees.children(loader), opaque=GENERATORS)]
+    return [leaf for leaf in found if isinstance(leaf, GENERATORS)]
 
 
 @contextlib.contextmanager
@@ -244,7 +274,3 @@ def _quiet() -> Iterator[None]:
             package.setLevel(logging.WARNING)
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         yield
-
-
-def _skip(*args: Any, **kwargs: Any) -> None:
-    return None

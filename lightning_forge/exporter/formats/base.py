@@ -56,8 +56,8 @@ class Format(Protocol):
     def inspect(self, file: str) -> FileInfo:
         """Read what a local file declares."""
 
-    def load(self, file: str, device: torch.device) -> Runtime:
-        """Load a local file. Raises `DeviceError` if it would not run on `device`."""
+    def load(self, file: str, device: torch.device, *, in_child: bool = True) -> Runtime:
+        """Load a local file, and native code `in_child`. Raises `DeviceError` if it would not run on `device`."""
 
     def device_problem(self, device: torch.device) -> str | None:
         """Return why files of this format cannot run on `device`, with the fix, or None if they can."""

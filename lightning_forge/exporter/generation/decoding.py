@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_forge.common.names import listing
-from lightning_forge.exporter import compare, diagnostics
+from lightning_forge.exporter import compare, diagnostics, notes
 from lightning_forge.exporter.generation import graphs, huggingface, prompts
 from lightning_forge.exporter.generation.huggingface import GenerativeModel
 from lightning_forge.exporter.model.huggingface_cache import PAST, PRESENT
@@ -75,12 +75,14 @@ class DecodingCheck:
         if files[0].report.quantization:
             divergence = _divergence(want, got)
             text = f"{note}, and the mean KL divergence was {divergence:.2g} (limit {QUANTIZED_LIMIT})."
-            return CheckResult(() if divergence <= QUANTIZED_LIMIT else (text,), notes=(text,), has_limits=True)
+            notes.note(text)
+            return CheckResult(() if divergence <= QUANTIZED_LIMIT else (text,), has_limits=True)
         tolerance = max(file.report.tolerance for file in files)
         found = (_mismatch(label, self.expected[label].logits, logits, tolerance) for label, logits in actual.items())
         failures = tuple(filter(None, found))
         ties = "" if failures or same == len(want) else ", and the others were tied with them within the tolerance"
-        return CheckResult(failures, notes=(f"{note}{ties}.",))
+        notes.note(f"{note}{ties}.")
+        return CheckResult(failures)
 
 
 def _decode(files: Sequence[LoadedFile], decoded: Decoded) -> Tensor:

@@ -48,7 +48,6 @@ class CacheInterface(Interface):
         super().__init__(target, Call((), arguments))
         self.names = [".".join(map(str, path)) for path, _ in trees.tensors(self.arguments)]
         self.tensors = dict(zip(self.names, self.tensors.values(), strict=True))
-        self.keys = dict(zip(self.keys, self.names, strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,9 +98,7 @@ def build_graphs(reference: ReferenceModel, model: GenerativeModel, prompt: Tens
     ]
 
 
-def build_suite(
-    reference: ReferenceModel, model: GenerativeModel, graph: Graph, notes: tuple[str, ...], warnings: tuple[str, ...]
-) -> TestSuite:
+def build_suite(reference: ReferenceModel, model: GenerativeModel, graph: Graph) -> TestSuite:
     """Run the model on the sizes that decoding meets, inside `reference.ready()`."""
     interface, is_encoder = graph.interface, graph.interface.target.key == ENCODER
     sizes = {"the example": {}, **(_ENCODER_CASES if is_encoder else _DECODER_CASES)}
@@ -121,8 +118,6 @@ def build_suite(
         real_inputs=tuple(case.tensors for case in cases[2:4]),
         trace_inputs=cases[0].tensors,
         eager_latency_ms=determinism.check(reference, interface, cases[1], cases),
-        notes=notes,
-        warnings=(*warnings, *reference.warnings),
     )
 
 

@@ -109,14 +109,15 @@ class AxisInference:
         for same_size in _grouped(self.calls, fixed)[:_MAX_FIXED_SIZES] if self.outputs is not None else ():
             size = sizes_seen(self.calls, same_size[0])[0]
             no_features = tuple(slot for slot in same_size if not _is_last_of_floats(example[slot[0]], slot[1]))
-            for group in dict.fromkeys(filter(None, [same_size, no_features, same_size[:1]])) if size > 1 else ():
+            for group in dict.fromkeys(filter(None, [same_size, no_features, same_size[:1]])) if size else ():
                 # A smaller size is cheaper, but a model that slices its features would take any larger one.
                 smaller = dict.fromkeys([max(size // 2, 2), size - 1, size - 8]) if size > 2 else [3]
                 if not any(self._runs(few_rows | {group: other}) for other in smaller if other > 1):
                     continue
+                # An axis of size 1 may only broadcast, so it is never made dynamic by a guess.
                 taken = {name for name, _ in (*moving, *lengths)}
                 is_length = any(_is_sequence(example[name], has_weights) and name not in taken for name, _ in group)
-                (lengths if is_length and batch else flexible).extend(group)
+                (lengths if is_length and batch and size > 1 else flexible).extend(group)
                 break
         return lengths, flexible
 

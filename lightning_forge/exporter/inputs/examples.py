@@ -1,23 +1,27 @@
 """Gathering each target's example, and the real calls that go with it."""
 
-import contextlib
+import collections
 import dataclasses
+import enum
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
 
-from lightning_forge.common import sandbox, trees
 from lightning_forge.common.arguments import suggest
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import _torch
+from lightning_forge.exporter import notes
 from lightning_forge.exporter.calls import Call, Observed, as_call, evaluate
-from lightning_forge.exporter.inputs import axes
-from lightning_forge.exporter.inputs.synthetic import Slot
+from lightning_forge.exporter.inputs import axes, synthetic
+from lightning_forge.exporter.inputs.capture import forms
+from lightning_forge.exporter.inputs.capture.recording import MethodPath
+from lightning_forge.exporter.inputs.capture.replay import Replay
+from lightning_forge.exporter.inputs.capture.samples import Sample
 from lightning_forge.exporter.model.huggingface_cache import other_step
 from lightning_forge.exporter.model.interface import Interface, Tensors
+from lightning_forge.exporter.model.observers import remove_observers
 from lightning_forge.exporter.model.reference import ExampleError, ReferenceModel
 from lightning_forge.exporter.model.targets import Target, resolve_method
 from lightning_forge.exporter.settings import ExportSettings
@@ -29,25 +33,17 @@ class Examples:
 
     Attributes:
         interface: The call to trace.
-        real: Calls from the run's batches, with the same inputs.
+        real: The inputs in further calls from the run's batches, those of evaluation first.
         checks: The user's `check_inputs`.
-        varied: The axes that differed between batches.
         captured: Whether the call to trace is itself from a batch.
-        notes: What was found or guessed about the calls, for the report.
-        warnings: Notes that the user should not miss.
+        evaluated: How many of `real` are from evaluation, and so have to be answered.
     """
 
     interface: Interface
-    real: list[Interface]
+    real: list[Tensors]
     checks: list[Tensors]
-    varied: set[Slot]
     captured: bool
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-
-    def tensors_of(self, other: Interface) -> Tensors:
-        """Return the tensors of another call that are our inputs."""
-        return {name: other.tensors[name] for name in self.interface.names}
+    evaluated: int = 0
 
 
 def gather(
@@ -66,34 +62,45 @@ def gather(
         try:
             given = _calls(reference, targets, argument, inputs)
         except TypeError:  # `example_input_array` is for `forward`, which may not be what is exported
-            if argument == "inputs" or not all(observed.get(target.key, Observed(())).calls for target in targets):
+            known = [observed.get(target.key, Observed()) for target in targets]
+            if argument == "inputs" or not all(each.calls or each.others for each in known):
                 raise
     extra = evaluate("check_inputs", settings.check_inputs)
     extra = [] if extra is None else extra if isinstance(extra, list) else [extra]
     checks = [_calls(reference, targets, "check_inputs", each) for each in extra]
-    gathered = [
-        _examples(
-            target,
-            given.get(target.key),
-            observed.get(target.key, Observed(())),
-            [calls[target.key] for calls in checks if target.key in calls],
-            settings.outputs,
-        )
-        for target in targets
-    ]
-    for examples in gathered if settings.dynamic == "auto" else ():  # which makes a cache's length dynamic
-        examples.checks.extend(other_step(examples.interface.call, examples.interface.tensors))
+    gathered = []
+    for target in targets:
+        call, seen = given.get(target.key), observed.get(target.key, Observed())
+        if call is not None and argument != "inputs" and not _stands_for(reference, Interface(target, call), seen):
+            notes.note("A file for `example_input_array` could not answer evaluation's calls, so it has their form.")
+            call = None
+        own_checks = [calls[target.key] for calls in checks if target.key in calls]
+        gathered.append(examples := _examples(target, call, seen, own_checks, settings.outputs))
+        others = synthetic.refreshed(examples.interface.tensors, torch.Generator().manual_seed(0), None)
+        remove_observers(reference, examples.interface, others)
+        if settings.dynamic == "auto":  # which makes a cache's length dynamic
+            examples.checks.extend(other_step(examples.interface.call, examples.interface.tensors))
     for name in settings.dynamic if isinstance(settings.dynamic, dict) else ():
         if not any(axes.inputs_named(each.interface, name) for each in gathered):
-            known = [name for each in gathered for name in each.interface.names]
-            raise ValueError(f"`dynamic` names {name!r}, which is no input.{suggest(name, known)} They are {known}.")
+            names = [name for each in gathered for name in each.interface.names]
+            raise ValueError(f"`dynamic` names {name!r}, which is no input.{suggest(name, names)} They are {names}.")
     return gathered
+
+
+def _stands_for(reference: ReferenceModel, example: Interface, observed: Observed) -> bool:
+    """Whether a file for `example` answers the calls of evaluation. It may take further tensors."""
+    if not observed.is_evaluation or reference.fake is not None:
+        return True
+    call = Interface(example.target, observed.calls[0])
+    if set(forms.differences(example, call)) <= example.tensors.keys() - call.tensors.keys():
+        return True
+    return forms.as_inputs(example, call, reference.attempt, reference.accuracy) is not None
 
 
 def _examples(
     target: Target, given: Call | None, observed: Observed, checks: list[Call], outputs: Mapping[str, str] | None
 ) -> Examples:
-    real = [Interface(target, call.snapshot(), outputs) for call in observed.calls]
+    real = [Interface(target, call.snapshot(), outputs) for call in (*observed.calls, *observed.others)]
     if given is None and not real:
         raise ExportError(
             f"There is no example call of {target} to trace. Give `inputs=`, or set the module's `example_input_array`."
@@ -105,9 +112,6 @@ def _examples(
             f"The example call of {target} holds no tensor, so the file would have no input. "
             + ("Pass tensors rather than lists or arrays." if arrays else "Give `inputs=` with tensors.")
         )
-    real = [each for each in real if _has_inputs(each, interface)]
-    keys = real[0].keys if real else {}
-    varied = {(keys[key], axis) for key, moved in observed.varied.items() if key in keys for axis in moved}
     checked = []
     for number, call in enumerate(checks):
         other = Interface(target, call.snapshot())
@@ -117,11 +121,24 @@ def _examples(
                 f"{_described(interface)}. Give examples with the same tensors, of the same rank and kind."
             )
         checked.append({name: other.tensors[name] for name in interface.names})
-    others = [call for call in real if call is not interface]
-    notes = observed.notes
-    if given is None and (flags := [f"`{name}={value}`" for name, value in interface.flags().items()]):
-        notes += (f"The file is fixed to these flags, as the step passed them: {listing(flags, 4)}.",)
-    return Examples(interface, others, checked, varied, given is None, notes, observed.warnings)
+    if given is None and (flags := _flags(interface)):
+        notes.note(f"The file is fixed to these flags, as the step passed them: {listing(flags, 4)}.")
+    fitting = [call for call in real if call is not interface and _has_inputs(call, interface)]
+    evaluated = sum(call in real[: len(observed.calls)] for call in fitting) * observed.is_evaluation
+    others = [{name: call.tensors[name] for name in interface.names} for call in fitting]
+    return Examples(interface, others, checked, given is None, evaluated)
+
+
+def _flags(interface: Interface) -> list[str]:
+    """Name the constants that a step passed. Strings, and numbers inside a container, may be data."""
+    passed = {
+        name: value for name, value in interface.constants().items() if name.startswith(tuple(interface.arguments))
+    }
+    return [
+        f"`{name}={value}`"
+        for name, value in passed.items()
+        if isinstance(value, bool | enum.Enum) or (name in interface.arguments and isinstance(value, int | float))
+    ]
 
 
 def _has_inputs(call: Interface, interface: Interface) -> bool:
@@ -156,30 +173,12 @@ def _calls(reference: ReferenceModel, targets: list[Target], argument: str, valu
 
 def _first_calls(reference: ReferenceModel, targets: list[Target], whole: Interface, argument: str) -> dict[str, Call]:
     """Run the whole model, and return the first call that each target receives."""
-    calls: dict[str, Call] = {}
-
-    def record(target: Target) -> None:
-        method = getattr(target.owner, target.method)
-
-        def hook(owner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if target.key not in calls and trees.has_tensors((args, kwargs)):
-                calls[target.key] = Call(args, kwargs).snapshot()
-
-        def recording(*args: Any, **kwargs: Any) -> Any:
-            hook(target.owner, args, kwargs)
-            return method(*args, **kwargs)
-
-        vars(target.owner)[target.method] = recording
-        if target.method in ("forward", "forward_for_export"):
-            stack.enter_context(target.owner.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
-
-    with sandbox.scratch(reference.module), contextlib.ExitStack() as stack:
-        for target in targets:
-            record(target)
-        try:
-            reference.call(whole, whole.tensors)
-        except ExportError:  # its result need not be one that a file could hold
-            pass
-        except Exception as error:
-            raise ExampleError(whole.target, f"`{argument}`", error) from error
-    return {key: call.map(_torch.zeros_if_fake) for key, call in calls.items()}
+    paths = {target.key: MethodPath.of(target) for target in targets}
+    paths |= {f"{key}.": MethodPath(where.path) for key, where in paths.items() if where.method == "forward_for_export"}
+    replay = Replay(reference, reference.copies[-1], list(paths.values()))
+    batch = Sample("", Call((whole.call,)), counts=collections.Counter({MethodPath("", ""): 1}))  # run to the end
+    sample = replay.run(batch, whole.target.invoke)
+    if replay.errors:
+        raise ExampleError(whole.target, f"`{argument}`", replay.errors[0]) from replay.errors[0]
+    found = [(key.rstrip("."), call) for key, where in paths.items() for call in sample.calls_of(where)]
+    return {key: call for key, call in reversed(found) if call.tensors()}

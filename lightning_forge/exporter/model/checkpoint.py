@@ -1,45 +1,45 @@
-"""Giving a borrowed model the weights of a checkpoint, as `load_from_checkpoint` would give them to a new one."""
+"""Giving a replica the weights of a checkpoint, as `load_from_checkpoint` would give them to a new one."""
 
 import pathlib
 
 import torch
 from torch import Tensor, nn
 
-from lightning_forge.common import checkpoints, sandbox
+from lightning_forge.common import checkpoints
 from lightning_forge.common.checkpoints import LoadResult, WeightsError
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import diagnostics
+from lightning_forge.exporter import diagnostics, notes
+from lightning_forge.exporter.model.precision import is_registered
+from lightning_forge.exporter.model.replica import Replica
 
 
-def load_weights(
-    module: nn.Module, path: str, needed: list[nn.Module], dtype: torch.dtype
-) -> tuple[list[str], list[str]]:
-    """Load a checkpoint into copies of the model's tensors, and return notes and warnings. Use inside `preserved`.
+def with_weights(module: nn.Module, path: str, needed: list[nn.Module], dtype: torch.dtype) -> nn.Module:
+    """Return a replica with the weights of a checkpoint. Floats are read no narrower than `dtype`.
 
-    The module's `on_load_checkpoint`, `load_state_dict` and load hooks run. Floats are read no narrower than `dtype`.
-    A weight of the modules `needed` may be absent only if it is frozen, or the module does not save it.
+    The module's `on_load_checkpoint`, `load_state_dict` and load hooks run. A weight of the modules `needed` may be
+    absent only if it is frozen, or the module does not save it.
     """
     wanted = {id(tensor) for owner in needed for tensor in (*owner.parameters(), *owner.buffers())}
     named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     required = {name: tensor for name, tensor in named if id(tensor) in wanted}
-    sandbox.replace_tensors(module, lambda tensor, owner: _writable_copy(tensor, owner, dtype))
+    module = Replica(module, lambda tensor, owner: _writable_copy(tensor, owner, dtype)).module
     try:
         with checkpoints.open_weights(path) as source:
             module.train()  # as a new model is. Some layers merge an adapter into their weight in eval mode.
             hook = getattr(module, "on_load_checkpoint", None)
             result = checkpoints.load_weights(module, source, on_load_checkpoint=hook)
             module.eval()
-        notes, warnings = _check_missing(module, path, required, result)
+        _check_missing(module, path, required, result)
     except WeightsError as error:
         raise ExportError(f"`weights={path!r}` could not be loaded. {error}") from error
     except Exception as error:
         raise ExportError(f"Loading `weights={path!r}` into the model raised {diagnostics.summary(error)}.") from error
     if result.renamed:
-        notes.append(f"The checkpoint's keys were read with another prefix: {result.renamed}.")
+        notes.note(f"The checkpoint's keys were read with another prefix: {result.renamed}.")
     if result.unexpected:
-        notes.append(f"The model did not take these entries of the checkpoint: {listing(result.unexpected, 3)}.")
-    return notes, warnings
+        notes.note(f"The model did not take these entries of the checkpoint: {listing(result.unexpected, 3)}.")
+    return module
 
 
 def provenance(path: str) -> dict[str, str]:
@@ -60,8 +60,7 @@ def _has_data(tensor: Tensor) -> bool:
 
 def _writable_copy(tensor: Tensor, owner: nn.Module, dtype: torch.dtype) -> Tensor:
     """Weights are copied to the CPU, so that a GPU need not hold the model twice."""
-    is_buffer = sandbox.is_buffer(tensor, owner)
-    if not is_buffer and not isinstance(tensor, nn.Parameter):
+    if not is_registered(tensor, owner):
         return tensor.clone() if _has_data(tensor) else tensor
     dtype = torch.promote_types(tensor.dtype, dtype) if tensor.is_floating_point() else tensor.dtype
     if _has_data(tensor):
@@ -70,13 +69,11 @@ def _writable_copy(tensor: Tensor, owner: nn.Module, dtype: torch.dtype) -> Tens
     return tensor if never_saved else torch.zeros(tensor.shape, dtype=dtype)
 
 
-def _check_missing(
-    module: nn.Module, path: str, required: dict[str, Tensor], result: LoadResult
-) -> tuple[list[str], list[str]]:
-    """Raise, or return a note or a warning for weights that the checkpoint lacks. They keep their live values."""
+def _check_missing(module: nn.Module, path: str, required: dict[str, Tensor], result: LoadResult) -> None:
+    """Raise, or note or warn of weights that the checkpoint lacks. They keep their live values."""
     missing = {name: required[name] for name in (*result.missing, *result.new_adapters) if name in required}
     if not missing:
-        return [], []
+        return
     saved = module.state_dict()
     is_lenient = not getattr(module, "strict_loading", True)
     unexplained = [tensor for name, tensor in missing.items() if name in saved and not is_lenient]
@@ -89,8 +86,9 @@ def _check_missing(
         raise result.error(path, "Give a checkpoint of this model.")
     message = f"The checkpoint lacks {listing(list(missing), 3)}, so the live model's values were exported for those."
     if unexplained or not all(isinstance(x, nn.Parameter) and not x.requires_grad for x in missing.values()):
-        return [], [f"{message} They may not be the values that the model had when the checkpoint was saved."]
-    return [message], []
+        notes.warn(f"{message} They may not be the values that the model had when the checkpoint was saved.")
+    else:
+        notes.note(message)
 
 
 def _are_frozen(missing: dict[str, Tensor], required: dict[str, Tensor]) -> bool:

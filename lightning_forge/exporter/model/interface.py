@@ -1,15 +1,13 @@
 """How a method's arguments and result become a file's named tensors."""
 
 import contextlib
-import enum
 import functools
 import inspect
 import keyword
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +15,7 @@ from lightning_forge.common import trees
 from lightning_forge.common.arguments import suggest
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
+from lightning_forge.exporter import notes
 from lightning_forge.exporter.calls import Call
 from lightning_forge.exporter.model.huggingface_cache import with_cache
 from lightning_forge.exporter.model.targets import Target
@@ -50,7 +49,6 @@ class Interface:
         found = list(trees.tensors(self.arguments))
         self.names = _unique(identifier(_joined(path)) for path, _ in found)
         self.tensors: Tensors = dict(zip(self.names, (tensor for _, tensor in found), strict=True))
-        self.keys = dict(zip(self.call.tensors(), self.names, strict=True))
 
     def bind(self, tensors: Iterable[Tensor]) -> Call:
         """Return the call with other tensors, which come in the order of `names`."""
@@ -66,17 +64,12 @@ class Interface:
         call = self.bind(tensors)
         return Call(trees.plain(call.args), {identifier(key): each for key, each in trees.plain(call.kwargs).items()})
 
-    def constants(self) -> dict[str, Any]:
-        """Return the numbers and arrays among the arguments, by name. Flags, strings and None are not data."""
-        return {
-            name: np.asarray(leaf).tolist()
-            for name, leaf in _leaves(self.arguments)
-            if isinstance(leaf, np.ndarray | np.number | int | float) and not isinstance(leaf, bool)
-        }
-
-    def flags(self) -> dict[str, Any]:
-        """Return the booleans and enum members among the arguments, by name."""
-        return {name: leaf for name, leaf in _leaves(self.arguments) if isinstance(leaf, bool | enum.Enum)}
+    def constants(self) -> dict[str, object]:
+        """Return the arguments that are no tensors by name, with the defaults that the call leaves in force."""
+        parameters = self.target.signature().parameters.values()
+        defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+        found = Call((), defaults | self.arguments).constants()
+        return {_joined(path): value for path, value in found.items() if not isinstance(value, tuple)}
 
     def wrap(
         self,
@@ -94,7 +87,7 @@ class Interface:
             tensors = [tensor for _, tensor in trees.tensors(ordered)]
             with watching(tensors):
                 result = self.invoke(wrapper.get_submodule("model"), tensors)
-            return arrange(_kept(result, []))
+            return arrange(_kept(result))
 
         parameters = [name for name, value in self.arguments.items() if trees.has_tensors(value)]
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -124,9 +117,9 @@ class Interface:
             selected |= {new_name + output.removeprefix(name): outputs[output] for output in found}
         return selected
 
-    def outputs(self, result: Any, left_out: list[str] | None = None) -> Tensors:
-        """Return the tensors and numbers in a result by output name, and add what else it holds to `left_out`."""
-        found = list(trees.tensors(_kept(result, [] if left_out is None else left_out)))
+    def outputs(self, result: Any) -> Tensors:
+        """Return the tensors and numbers in a result by output name. What else it holds is noted."""
+        found = list(trees.tensors(_kept(result)))
         if not found:
             raise ExportError(
                 f"{self.target} returned no tensor, but {type(result).__name__}, so there is nothing to export or to "
@@ -153,7 +146,7 @@ def copy_to(tensors: Mapping[str, Tensor], device: torch.device | str, dtype: to
     ]
 
 
-def _kept(node: Any, left_out: list[str], path: trees.Path = ()) -> Any:
+def _kept(node: Any, path: trees.Path = ()) -> Any:
     """Return a result with numbers as tensors, and None in the place of what a file cannot hold."""
     if node is None or isinstance(node, Tensor):
         return node
@@ -163,13 +156,13 @@ def _kept(node: Any, left_out: list[str], path: trees.Path = ()) -> Any:
     if isinstance(node, torch.Size):
         node = tuple(node)
     if trees.is_container(node):
-        kept = {key: _kept(child, left_out, (*path, key)) for key, child in trees.children(node).items()}
+        kept = {key: _kept(child, (*path, key)) for key, child in trees.children(node).items()}
         if not isinstance(node, list | tuple):
             return kept
         return node._make(kept.values()) if hasattr(node, "_make") else type(node)(list(kept.values()))
     public = {key: child for key, child in trees.children(node).items() if not key.startswith("_")}
     if trees.is_cache(node) or not trees.has_tensors(public):
-        left_out.append(f"`{_output_name(path)}` ({type(node).__name__})")
+        notes.note(f"Non-tensor outputs were not exported: `{_output_name(path)}` ({type(node).__name__}).")
         return None
     return public
 
@@ -185,14 +178,6 @@ def _positional_names(signature: inspect.Signature, count: int) -> list[str]:
 
 def _output_name(path: trees.Path) -> str:
     return _joined(path if path and isinstance(path[0], str) else ("output", *path)) or "output"
-
-
-def _leaves(node: Any, path: trees.Path = ()) -> Iterator[tuple[str, Any]]:
-    if trees.is_container(node):
-        for key, child in trees.children(node).items():
-            yield from _leaves(child, (*path, key))
-    else:
-        yield _joined(path), node
 
 
 def _joined(path: trees.Path) -> str:

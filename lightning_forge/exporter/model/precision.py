@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_forge.common import sandbox, trees
+from lightning_forge.common import trees
+from lightning_forge.exporter.model.replica import Replica
 
 HALF = (torch.float16, torch.bfloat16)
 
@@ -25,11 +26,10 @@ def main_dtype(module: nn.Module) -> torch.dtype:
     return max(counts, key=counts.__getitem__, default=torch.float32)
 
 
-@contextlib.contextmanager
 def placed(
     module: nn.Module, device: torch.device, dtype: torch.dtype | None = None, *, wide_norms: bool = True
-) -> Iterator[None]:
-    """Have `module` on `device`, and in `dtype` if one is given, inside the block. Only tensors that change are copied.
+) -> Replica:
+    """Return a replica on `device`, and in `dtype` if one is given. Only the tensors that change take memory.
 
     A tensor attribute on the CPU stays there, as under `module.to(device)`, and one on an accelerator moves.
     """
@@ -41,7 +41,7 @@ def placed(
         return torch.float32 if id(owner) in in_float32 else dtype
 
     def convert(tensor: Tensor, owner: nn.Module) -> Tensor:
-        registered = isinstance(tensor, nn.Parameter) or sandbox.is_buffer(tensor, owner)
+        registered = is_registered(tensor, owner)
         deliberate = tensor.dtype != current and (tensor.dtype == torch.float64 or not registered)
         moves_itself = type(owner)._apply is not nn.Module._apply  # as a torchmetrics `Metric` moves its states
         return tensor.to(
@@ -49,13 +49,17 @@ def placed(
             dtype=dtype_of(owner) if tensor.is_floating_point() and not deliberate else None,
         )
 
-    with sandbox.preserved(module):
-        sandbox.replace_tensors(module, convert)
-        for child in module.modules():
-            _update_attributes(child, device, current, dtype_of(child))
-        for norm in norms:
-            _compute_in_float32(norm)
-        yield
+    replica = Replica(module, convert)
+    for child in module.modules():
+        _update_attributes(replica.copy(child), device, current, dtype_of(child))
+    for norm in norms:
+        _compute_in_float32(replica.copy(norm))
+    return replica
+
+
+def is_registered(tensor: Tensor, owner: nn.Module) -> bool:
+    """Whether `tensor` is a parameter, or a buffer of `owner`."""
+    return isinstance(tensor, nn.Parameter) or any(tensor is buffer for buffer in owner._buffers.values())
 
 
 @contextlib.contextmanager

@@ -10,17 +10,21 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from lightning_forge.common import sandbox
 from lightning_forge.common.names import dtype_name
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import devices, diagnostics
+from lightning_forge.exporter import devices, diagnostics, notes
 from lightning_forge.exporter.model import precision
-from lightning_forge.exporter.model.borrowing import BorrowedModel
-from lightning_forge.exporter.model.device_asserts import no_device_asserts
+from lightning_forge.exporter.model.guard import CollectiveError
 from lightning_forge.exporter.model.interface import Interface, Tensors, copy_to
-from lightning_forge.exporter.model.memory import is_out_of_memory
+from lightning_forge.exporter.model.replica import Replica
 
 T = TypeVar("T")
+
+_NARROWED = "The model ran out of memory on {0}, so the file was compared with the model in {1}."
+_UNCHECKED = (
+    "Some test inputs ran out of memory, so the file was not checked on them. Run `lightning-forge verify` on a larger "
+    "machine."
+)
 
 _log = logging.getLogger(__name__)
 
@@ -40,130 +44,157 @@ class ExampleError(ExportError):
 
 @dataclasses.dataclass(frozen=True)
 class ReferenceModel:
-    """A borrowed model, with the device and dtype in which it gives reference outputs.
+    """The model to export, with the device and dtype in which it gives reference outputs.
 
     Attributes:
+        module: A replica of the user's model. It is never run itself: each call gets a replica of it.
         fast_path: Whether torch's transformer layers may take their inference fast path.
         redirect_cuda: Whether "cuda" in the model's code means `device`, and its autocast regions have no effect.
         fake: The mode of its weights, if they are fake tensors.
-        skipped: If it is a list, `attempt` puts out-of-memory errors there instead of raising them.
-        warnings: How running out of memory has weakened this reference.
+        skips_if_full: Whether `attempt` treats running out of memory like any other error.
+        errors: What the model has raised in `attempt`, in order.
+        copies: Inside `ready`, its replica on the device comes last here.
     """
 
     module: nn.Module
-    device: torch.device
-    dtype: torch.dtype
+    device: torch.device = devices.CPU
+    dtype: torch.dtype = torch.float32
     autocast: bool = False
     fast_path: bool = False
     redirect_cuda: bool = False
     fake: Any = None
-    skipped: list[str] | None = None
-    warnings: tuple[str, ...] = ()
+    skips_if_full: bool = False
+    errors: list[str] = dataclasses.field(default_factory=list)
+    copies: list[nn.Module] = dataclasses.field(default_factory=list)
 
     @contextlib.contextmanager
-    def ready(self) -> Iterator[None]:
-        """Put the model on its device and in its dtype. The other methods are for use inside this block."""
+    def ready(self) -> Iterator[nn.Module]:
+        """Give the model on its device and in its dtype. The other methods are for use inside this block."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(precision.placed(self.module, self.device, self.dtype, wide_norms=False))
+            self.copies.append(precision.placed(self.module, self.device, self.dtype, wide_norms=False).module)
+            stack.callback(self.copies.pop)
             stack.enter_context(precision.default_dtype(self.dtype))
             stack.enter_context(devices.full_precision())
             stack.enter_context(torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast))
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(self.fast_path)
-            yield
+            yield self.copies[-1]
 
     @property
     def accuracy(self) -> torch.dtype:
         """The narrowest dtype that the reference computes in."""
         return torch.bfloat16 if self.autocast else self.dtype
 
-    def run(self, interface: Interface, tensors: Tensors, left_out: list[str] | None = None) -> Tensors:
-        """Return the outputs on the CPU. Whatever the call leaves in the model is forgotten."""
-        with sandbox.scratch(self.module):
-            return self.call(interface, tensors, left_out)
+    def replica(self) -> Replica:
+        """Return a new replica to run."""
+        return Replica(self.copies[-1])
 
-    def require(self, interface: Interface, tensors: Tensors, label: str, left_out: list[str] | None = None) -> Tensors:
+    @contextlib.contextmanager
+    def running(self, guard: Any) -> Iterator[None]:
+        """Have in force all that the model runs under."""
+        redirect = devices.OnDevice(self.device) if self.redirect_cuda else contextlib.nullcontext()
+        with warnings.catch_warnings(action="ignore"), self.fake or contextlib.nullcontext(), guard, redirect:
+            yield
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a copy of an input as the model takes it."""
+        (placed,) = copy_to({"": tensor}, self.device, self.dtype)
+        return placed if self.fake is None else self.fake.from_tensor(placed, static_shapes=True)
+
+    def run(
+        self, interface: Interface, tensors: Tensors, replica: Replica | None = None, *, guarded: bool = True
+    ) -> Tensors:
+        """Return the outputs on the CPU. The call leaves its state in `replica`, which by default is a new one."""
+        replica, inputs = replica or self.replica(), list(map(self.place, tensors.values()))
+        with self.running(replica.guard if guarded else contextlib.nullcontext()):
+            result = interface.invoke(replica.module.get_submodule(interface.target.owner_name), inputs)
+            return {name: output.detach().cpu() for name, output in interface.outputs(result).items()}
+
+    def require(self, interface: Interface, tensors: Tensors, label: str, replica: Replica | None = None) -> Tensors:
         """Like `run`, for inputs that must be valid: raises `ExampleError` with their `label` if the model raises."""
         try:
-            return self.run(interface, tensors, left_out)
+            return self.run(interface, tensors, replica)
         except ExportError:
             raise
+        except CollectiveError as error:
+            raise ExportError(
+                f"{interface.target} cannot be exported{diagnostics.at(diagnostics.origin(error))}: {error}. Leave "
+                "that line out of a `forward_for_export`, or replace its layer with `swaps=`."
+            ) from error
         except Exception as error:
             raise ExampleError(interface.target, label, error) from error
 
-    def attempt(self, interface: Interface, tensors: Tensors) -> Tensors | None:
+    def attempt(self, interface: Interface, tensors: Tensors, replica: Replica | None = None) -> Tensors | None:
         """Like `run`, for inputs that may be invalid: None if the model raises on them."""
+        replica = replica or self.replica()
+        replica.guard.checks_values = self.device.type != "cpu"
         try:
-            with sandbox.scratch(self.module), no_device_asserts(self.device):
-                return self.call(interface, tensors)
+            return self.run(interface, tensors, replica)
         except Exception as error:
-            if is_out_of_memory(error):  # which says nothing about the inputs
-                if self.skipped is None:
+            if devices.is_out_of_memory(error):  # which says nothing about the inputs
+                if not self.skips_if_full:
                     raise
-                self.skipped.append(diagnostics.summary(error))
+                notes.warn(_UNCHECKED)
             _log.debug("%s raised on a generated input.", interface.target, exc_info=True)
+            self.errors.append(diagnostics.summary(error))
             return None
-
-    def call(self, interface: Interface, tensors: Tensors, left_out: list[str] | None = None) -> Tensors:
-        """Return the outputs on the CPU. The call may leave state in the model."""
-        inputs = copy_to(tensors, self.device, self.dtype)
-        if self.fake is not None:
-            inputs = [self.fake.from_tensor(tensor, static_shapes=True) for tensor in inputs]
-        owner = self.module.get_submodule(interface.target.owner_name)
-        redirect = devices.OnDevice(self.device) if self.redirect_cuda else contextlib.nullcontext()
-        with warnings.catch_warnings(action="ignore"), self.fake or contextlib.nullcontext(), redirect:
-            result = interface.invoke(owner, inputs)
-            return {name: output.detach().cpu() for name, output in interface.outputs(result, left_out).items()}
 
 
 def with_best_reference(
-    model: BorrowedModel, dtype: torch.dtype, gpus: list[torch.device], work: Callable[[ReferenceModel], T]
+    module: nn.Module, fast_path: bool, dtype: torch.dtype, device: torch.device, work: Callable[[ReferenceModel], T]
 ) -> T:
-    """Return `work(reference)` for the most exact form in which the model runs, on the first device that holds it.
+    """Return `work(reference)` for the most exact form in which the model runs, on `device` or else on the CPU.
 
     A model in half precision is upcast. Kernels that take only half precision get it back, or get autocast. Lack of
-    memory first moves the reference to the next device. Only if none holds it does it cost precision or test cases.
+    memory first moves the reference to the CPU. Only if that fails too does it cost precision or test cases.
     """
-    usable = list(dict.fromkeys([*(gpu for gpu in gpus if not devices.torch_problem(gpu)), devices.CPU]))
     errors: list[Exception] = []
-    shortages: dict[torch.device, str] = {}
-    for last_resort in (False, True):
-        for device in list(shortages) if last_resort else usable:
-            for reference in _forms(model, device, dtype):
-                if device in shortages and not last_resort:
-                    break
-                if shortages:
-                    full, cause = next(iter(shortages.items()))
-                    warning = (
-                        f"The model ran out of memory on {full} ({cause}), so the file was compared with the model "
-                        f"in {dtype_name(reference.accuracy)} on {device}."
-                    )
-                    reference = dataclasses.replace(reference, skipped=[] if last_resort else None, warnings=(warning,))
-                try:
-                    with reference.ready():
-                        return work(reference)
-                except Exception as error:
-                    if is_out_of_memory(error):
-                        shortages.setdefault(device, diagnostics.summary(error))
-                    elif not isinstance(error, ExampleError):
-                        raise
-                    _log.debug("The model did not run in %s on %s.", reference.accuracy, device, exc_info=True)
-                    diagnostics.clear_frames(error)  # which hold the device's memory
-                    errors.append(error)
-                finally:
-                    devices.release(device)
-    if not shortages:
-        raise errors[0]
+    full: list[torch.device] = []
+
+    def in_any_form(where: torch.device, *, last_resort: bool = False) -> T:
+        for reference in _forms(ReferenceModel(module, where, fast_path=fast_path, skips_if_full=last_resort), dtype):
+            try:
+                with notes.collected() as found, reference.ready():
+                    result = work(reference)
+            except Exception as error:
+                if not (is_full := devices.is_out_of_memory(error)) and not isinstance(error, ExampleError):
+                    raise
+                _log.debug("The model did not run in %s on %s.", reference.accuracy, where, exc_info=True)
+                diagnostics.clear_frames(error)  # which hold the device's memory
+                errors.append(error)
+                full.extend([where] * is_full)
+                if is_full and not last_resort:
+                    raise
+            else:
+                if last_resort:
+                    notes.warn(_NARROWED.format(where, dtype_name(reference.accuracy)))
+                notes.add(found)
+                return result
+        raise errors[0] if where.type == "cpu" or last_resort else devices.DeviceError(str(errors[0]))
+
+    try:
+        return devices.DeviceRequest(device, task="The model gave the reference outputs").run(in_any_form)
+    except Exception as error:
+        if error not in errors or not full:
+            raise
+    try:
+        return in_any_form(full[0], last_resort=True)
+    except Exception as error:
+        if error not in errors:
+            raise
+    shortage = next(filter(devices.is_out_of_memory, errors))
     raise ExportError(
-        f"The model ran out of memory on {' and '.join(map(str, shortages))} before any export: "
-        f"{next(iter(shortages.values()))}. Give a smaller example with `inputs=`, or export on a larger machine."
-    ) from next(filter(is_out_of_memory, errors))
+        f"The model ran out of memory on {' and '.join(map(str, dict.fromkeys(full)))} before any export: "
+        f"{diagnostics.summary(shortage)}. Give a smaller example with `inputs=`, or export on a larger machine."
+    ) from shortage
 
 
-def _forms(model: BorrowedModel, device: torch.device, dtype: torch.dtype) -> list[ReferenceModel]:
+def _forms(reference: ReferenceModel, dtype: torch.dtype) -> list[ReferenceModel]:
     """The ways to run the model on one device, the most exact first."""
-    own = precision.main_dtype(model.module)
+    own = precision.main_dtype(reference.module)
     wide = torch.promote_types(torch.promote_types(own, dtype), torch.float32)
-    forms = [(wide, False), (own, False), (own, device.type == "cuda" and own == torch.float32)]
-    plain = [ReferenceModel(model.module, device, *form, model.fast_path) for form in dict.fromkeys(forms)]
-    return [plain[0], dataclasses.replace(plain[0], redirect_cuda=True), *plain[1:]]
+    forms = dict.fromkeys(
+        [(wide, False), (own, False), (own, reference.device.type == "cuda" and own == torch.float32)]
+    )
+    first, *others = (dataclasses.replace(reference, dtype=each, autocast=autocast) for each, autocast in forms)
+    return [first, dataclasses.replace(first, redirect_cuda=True), *others]

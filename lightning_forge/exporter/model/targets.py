@@ -13,6 +13,7 @@ from torch import nn
 from lightning_forge.common.arguments import import_object, suggest
 from lightning_forge.common.compiled import unwrap
 from lightning_forge.common.names import child_name, listing
+from lightning_forge.exporter import notes
 from lightning_forge.exporter.calls import Call
 from lightning_forge.exporter.settings import ExportSettings
 
@@ -90,8 +91,8 @@ def resolve_targets(module: nn.Module, settings: ExportSettings) -> list[Target]
     return [] if target is None else [target]
 
 
-def unexported_layers(module: nn.Module, targets: list[Target]) -> list[str]:
-    """Return a note on the layers with weights that are outside every target, such as a decoder's output layer."""
+def note_unexported_layers(module: nn.Module, targets: list[Target]) -> None:
+    """Name the layers with weights that are outside every target, such as a decoder's output layer."""
     inside = {id(layer): layer for target in targets for layer in target.owner.modules()}
     # A second layer of one class around the same weight, such as a shared embedding, adds nothing.
     covered = {(type(layer), id(weight)) for layer in inside.values() for weight in layer.parameters(recurse=False)}
@@ -103,12 +104,11 @@ def unexported_layers(module: nn.Module, targets: list[Target]) -> list[str]:
             for name, child in parent.named_children():
                 weights = {(type(layer), id(w)) for layer in child.modules() for w in layer.parameters(recurse=False)}
                 names += [child_name(path, name)] if id(child) not in ancestors and weights - covered else []
-    if not names:
-        return []
-    return [
-        f"No exported file holds {listing([f'`{name}`' for name in names], 8)}, or the code that runs outside the "
-        "exported submodules. If the prediction needs that, add it to `submodules`, or export the whole model."
-    ]
+    if names:
+        notes.note(
+            f"No exported file holds {listing([f'`{name}`' for name in names], 8)}, or the code that runs outside the "
+            "exported submodules. If the prediction needs that, add it to `submodules`, or export the whole model."
+        )
 
 
 def _is_import_path(module: nn.Module, text: str) -> bool:

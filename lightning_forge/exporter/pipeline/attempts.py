@@ -1,150 +1,112 @@
-"""What is tried next when a file does not come out right: more constraints, the CPU, fixed lengths, another tracer."""
+"""The ways to export one file, as a flat list: each tracer with the guessed dynamic axes, and then without them."""
 
-import collections
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection
 
 import torch
 
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import devices, diagnostics
+from lightning_forge.exporter import devices, diagnostics, notes
 from lightning_forge.exporter.formats.base import Format
+from lightning_forge.exporter.pipeline import publishing
 from lightning_forge.exporter.pipeline.drafts import Draft
+from lightning_forge.exporter.pipeline.reporting import describe_export, load_runtime
 from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.tracing.base import Traced, Tracer, TraceRequest
+from lightning_forge.exporter.tracing.errors import ValueBranchError
 from lightning_forge.exporter.verification.cases import Expectation
-from lightning_forge.exporter.verification.enforcement import blame_constraints
+from lightning_forge.exporter.verification.enforcement import blame_constraints, select_constraints
+from lightning_forge.exporter.verification.run import verify
 from lightning_forge.exporter.verification.suite import TestSuite
 
 _log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class Attempt:
-    """One way to export a graph. `required` has the texts of the constraints that earlier attempts showed to matter."""
+@dataclasses.dataclass
+class Traces:
+    """The traces of one export. One may hold a copy of the model, so it is kept only for a `wanted` tracer."""
 
-    tracer: Tracer
-    suite: TestSuite
-    device: torch.device
-    required: frozenset[str]
+    settings: ExportSettings
+    wanted: Collection[Tracer] = ()
+    _kept: dict[object, tuple[Traced, notes.Notes]] = dataclasses.field(default_factory=dict)
 
-
-class TraceCache:
-    """Keeps a trace only until the last format that needs it has taken it, because it may hold a copy of the model."""
-
-    def __init__(self, settings: ExportSettings, tracers_by_path: Sequence[Sequence[Tracer]]) -> None:
-        self._settings = settings
-        self._users = collections.Counter(tracers[0] for tracers in tracers_by_path)
-        self._kept: dict[tuple[Tracer, int, torch.device], tuple[Traced, int]] = {}
-
-    def take(self, attempt: Attempt) -> Traced:
-        """Return the trace for an attempt."""
-        suite, key = attempt.suite, (attempt.tracer, id(attempt.suite), attempt.device)
-        if key in self._kept:
-            traced, users = self._kept.pop(key)
-        else:
-            module = suite.reference.module
-            request = TraceRequest(module, suite.interface, suite.axes, suite.trace_inputs, self._settings, key[2])
-            traced, users = attempt.tracer.trace(request), self._users[attempt.tracer]
-        if users := users - (not attempt.required):  # a retry with more constraints is no new user
-            self._kept |= {key: (traced, users)} if users > 0 else {}
-        return traced
+    def take(self, tracer: Tracer, suite: TestSuite, device: torch.device) -> Traced:
+        """Return a trace."""
+        if (kept := self._kept.pop((tracer, suite, device), None)) is None:
+            arguments = (suite.reference.module, suite.interface, suite.axes, suite.trace_inputs, self.settings, device)
+            with notes.collected() as found:
+                kept = tracer.trace(TraceRequest(*arguments)), found
+        if tracer in self.wanted:
+            self._kept[tracer, suite, device] = kept
+        notes.add(kept[1])
+        return kept[0]
 
 
-class Attempts:
-    """The attempts at one file, up to the first that passes. Each must end in `record`, or in an error.
-
-    Args:
-        fixed_lengths: Given a target's key, returns its suite without the dynamic axes that were only guessed.
-    """
-
-    def __init__(
-        self,
-        file_format: Format,
-        suite: TestSuite,
-        fixed_lengths: Callable[[str], TestSuite],
-        device: devices.DeviceRequest,
-    ) -> None:
-        self._format, self._suite, self._fixed_lengths, self._device = file_format, suite, fixed_lengths, device
-        self._outcome: Draft | Exception = ExportError("Nothing was tried.")
-        self._notes: list[str] = []
-        self._warnings: list[str] = []
-
-    def __iter__(self) -> Iterator[Attempt]:
-        if self._device.device.type != "cpu" and (problem := self._format.device_problem(self._device.device)):
-            self._fall_back_to_cpu(devices.DeviceError(problem))
-        failures = []
-        for tracer in self._format.TRACERS:
-            yield from self._attempts_with(tracer, self._suite)
-            if not self._has_passed and self._suite.axes.guessed:
-                _log.debug("%s failed with guessed dynamic axes: %s", tracer.name, self._reason)
-                yield from self._attempts_with(tracer, self._fixed_lengths(self._suite.interface.target.key))
-            if self._has_passed:
-                return
-            failures.append(self._outcome)
-            self._notes.append(f"{tracer.name} was tried first, and failed: {self._reason}")
-        self._outcome, self._notes = failures[0], []  # the first tracer's message is the most useful
-
-    def record(self, draft: Draft) -> None:
-        """End the present attempt with a file, which may have failed its checks."""
-        self._outcome = draft
-
-    @contextlib.contextmanager
-    def recording_errors(self) -> Iterator[None]:
-        """End the present attempt with any error that another attempt may avoid."""
+def export_file(
+    file_format: Format,
+    stage: publishing.Stage,
+    guessed: TestSuite,
+    fixed: Callable[[], TestSuite],
+    traces: Traces,
+    device: torch.device,
+) -> Draft:
+    """Return the first file that passes, or else the first tracer's. Raises that tracer's error if it wrote none."""
+    suites = [lambda: guessed, fixed] if guessed.axes.guessed else [lambda: guessed]
+    failures: dict[Tracer, Draft | ExportError] = {}
+    for tracer, suite in [(tracer, suite) for tracer in file_format.TRACERS for suite in suites]:
+        if isinstance(failures.get(tracer), ValueBranchError):
+            continue
         try:
-            yield
-        except Exception as error:
-            is_ours = isinstance(error, ExportError) and not isinstance(error.__cause__, OSError)
-            if not is_ours and not self._is_gpu_fault(error):
+            with notes.collected() as found:
+                outcome: Draft | ExportError = _attempt(file_format, stage, tracer, suite(), traces, device)
+        except ExportError as error:
+            if isinstance(error.__cause__, OSError):
                 raise
             _log.debug("An attempt to export failed.", exc_info=True)
-            diagnostics.clear_frames(error)  # which hold a copy of the model
-            self._outcome = error
+            diagnostics.clear_frames(outcome := error)  # which hold a copy of the model
+        if isinstance(outcome, Draft) and outcome.report.passed:
+            notes.add(found)
+            for earlier, failure in failures.items():
+                if earlier is not tracer:
+                    notes.note(f"{earlier.name} was tried first, and failed: {_reason(failure)}")
+            return outcome
+        failures[tracer] = outcome
+    if isinstance(first := failures[file_format.TRACERS[0]], ExportError):  # whose message is the most useful
+        raise first
+    return first
 
-    def result(self) -> Draft:
-        """Return the file that passed, or else the first tracer's. Raises that tracer's error if it wrote none."""
-        if isinstance(draft := self._outcome, Exception):
-            raise draft
-        narrowing, narrowing_notes = _narrowing(draft)
-        warnings = (*self._warnings, *draft.suite.warnings, *draft.verdict.warnings, *narrowing)
-        notes = tuple(dict.fromkeys([*warnings, *draft.report.notes, *narrowing_notes, *self._notes]))
-        return dataclasses.replace(draft, report=dataclasses.replace(draft.report, notes=notes), warnings=warnings)
 
-    def _attempts_with(self, tracer: Tracer, suite: TestSuite) -> Iterator[Attempt]:
-        required = frozenset[str]()
-        while True:
-            yield Attempt(tracer, suite, self._device.device, required)
-            if isinstance(self._outcome, Draft):
-                report = dataclasses.replace(self._outcome.report, tracer=tracer.name)
-                self._outcome = dataclasses.replace(self._outcome, report=report)
-                if not (more := _missing_constraints(self._outcome) - required):
-                    return
-                required |= more
-            elif self._is_gpu_fault(self._outcome):
-                self._fall_back_to_cpu(self._outcome)
-            else:
-                return
+def _attempt(
+    file_format: Format, stage: publishing.Stage, tracer: Tracer, given: TestSuite, traces: Traces, device: torch.device
+) -> Draft:
+    """Write and test a file. If shape constraints that it does not check explain a failure, write it with those."""
+    required, settings = set[str](), traces.settings
+    while True:
+        with notes.collected() as found:
+            traced = file_format.convert(traces.take(tracer, given, device))
+            enforced, suite = select_constraints(given, traced.constraints, required)
+            with publishing.writing(stage.path):
+                artifact = file_format.write(traced, enforced, stage.file)
+            traced = traced.without_program()  # before a runtime needs the memory
+            devices.release(device)
+            with contextlib.closing(load_runtime(stage.path, stage.file, device, settings.file_dtype)) as runtime:
+                verdict = verify(runtime, suite, settings.file_dtype, settings.tolerance, enforced)
+            report = describe_export(stage, suite, runtime, verdict, traced, artifact)
+        draft = Draft(stage, dataclasses.replace(report, tracer=tracer.name), suite, traced, enforced, verdict)
+        if not (more := _missing_constraints(draft) - required):
+            notes.add(given.notes | found)
+            _note_narrowing(draft)
+            return draft
+        required |= more
 
-    @property
-    def _has_passed(self) -> bool:
-        return isinstance(self._outcome, Draft) and self._outcome.report.passed
 
-    @property
-    def _reason(self) -> str:
-        """Why the last attempt failed, in a few words that name no path of this machine."""
-        if isinstance(self._outcome, Draft):
-            return diagnostics.without_folders(self._outcome.report.failures[0])
-        return diagnostics.without_folders(diagnostics.summary(self._outcome))[:200] + "."
-
-    def _is_gpu_fault(self, error: Exception) -> bool:
-        return self._device.device.type != "cpu" and devices.is_unusable(error)
-
-    def _fall_back_to_cpu(self, error: Exception) -> None:
-        self._warnings.append(self._device.fall_back(error))
-        self._device = devices.DeviceRequest(devices.CPU, required=False)
+def _reason(failure: Draft | ExportError) -> str:
+    """Why an attempt failed, in a few words that name no path of this machine."""
+    if isinstance(failure, Draft):
+        return diagnostics.without_folders(failure.report.failures[0])
+    return diagnostics.without_folders(diagnostics.summary(failure))[:200] + "."
 
 
 def _missing_constraints(draft: Draft) -> set[str]:
@@ -161,16 +123,18 @@ def _missing_constraints(draft: Draft) -> set[str]:
     return {constraint.text for constraint in blame_constraints(checkable, unexplained, draft.verdict.passed)}
 
 
-def _narrowing(draft: Draft) -> tuple[list[str], list[str]]:
-    """A warning if the file raises for sizes that the model accepts. On a guessed axis, that is only worth a note."""
+def _note_narrowing(draft: Draft) -> None:
+    """Warn if the file raises for sizes that the model accepts. On a guessed axis, that is only worth a note."""
     axes, example = draft.suite.axes, draft.suite.axes.sizes(draft.suite.cases[0].tensors)
-    warnings, notes = list[str](), list[str]()
-    for case in draft.verdict.raised if draft.report.passed else ():
+    said: dict[bool, str] = {}
+    for case in draft.verdict.raised:
         is_guessed = any(axes.sizes(case.tensors)[name] != example[name] for name in axes.guessed)
-        for constraint in draft.enforced if case.expectation is not Expectation.MAY_RAISE else ():
-            if constraint.excludes(case.tensors):
-                (notes if is_guessed else warnings).append(
+        for constraint in draft.enforced:
+            if case.expectation is not Expectation.MAY_RAISE and constraint.excludes(case.tensors):
+                said.setdefault(
+                    is_guessed,
                     f"The file raises unless {constraint.text}, because the model takes another path for other sizes"
-                    f"{diagnostics.at(constraint.locations, short=True)}, and a trace holds one path."
+                    f"{diagnostics.at(constraint.locations, short=True)}, and a trace holds one path.",
                 )
-    return warnings[:1], notes[:1]
+    for is_guessed, text in said.items():
+        (notes.note if is_guessed else notes.warn)(text)

@@ -1,5 +1,6 @@
 """Files that have been written aside and tested, and the caller's own checks on them."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -10,8 +11,9 @@ from torch import nn
 
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import devices
+from lightning_forge.exporter import devices, notes
 from lightning_forge.exporter.formats.registry import import_format
+from lightning_forge.exporter.notes import Notes
 from lightning_forge.exporter.pipeline.publishing import Stage
 from lightning_forge.exporter.pipeline.reporting import load_runtime
 from lightning_forge.exporter.report import ExportReport
@@ -19,7 +21,7 @@ from lightning_forge.exporter.tracing.base import Traced
 from lightning_forge.exporter.tracing.constraints import ShapeConstraint
 from lightning_forge.exporter.verification.checks import Check, CheckResult, LoadedFile
 from lightning_forge.exporter.verification.explain import explain
-from lightning_forge.exporter.verification.run import Verdict
+from lightning_forge.exporter.verification.run import NOTHING_COMPARED, Verdict
 from lightning_forge.exporter.verification.suite import TestSuite
 
 # An error this large, on a model that does not amplify rounding errors, is a fault that no weights will hide.
@@ -32,7 +34,6 @@ class Draft:
 
     Attributes:
         enforced: The shape constraints that the file checks.
-        warnings: What the user should not miss. The report's notes have them too.
         problem: Why the file did not pass, once `explained` has found out.
     """
 
@@ -42,34 +43,36 @@ class Draft:
     traced: Traced
     enforced: list[ShapeConstraint]
     verdict: Verdict
-    warnings: tuple[str, ...] = ()
+    notes: Notes = dataclasses.field(default_factory=Notes)
     problem: str | None = None
 
     @property
     def may_be_cured_by_training(self) -> bool:
-        """Whether only values differ, and slightly or because the untrained model gives NaN or overflows."""
+        """Whether values differ only slightly, or the untrained model gives NaN, overflows or nothing."""
         is_half = self.traced.request.settings.file_dtype.itemsize < 4
         return all(
-            failure.case is not None
-            and failure.error is not None
-            and (failure.error < _GROSS_ERROR or is_half or not failure.case.is_well_defined)
+            failure.text == NOTHING_COMPARED
+            or (
+                failure.case is not None
+                and failure.error is not None
+                and (failure.error < _GROSS_ERROR or is_half or not failure.case.is_well_defined)
+            )
             for failure in self.verdict.failures
         )
 
     def explained(self) -> "Draft":
-        """Return the draft with its `problem`, if it has one. This runs the model, which must still be borrowed."""
+        """Return the draft with its `problem`, if it has one. This runs the model."""
         if self.report.passed:
             return self
         find_operator = getattr(import_format(self.report.format), "first_divergence", None)
         problem = explain(self.report.path, self.suite, self.traced, self.verdict, find_operator)
         return dataclasses.replace(self, problem=problem)
 
-    def with_result(self, result: CheckResult) -> "Draft":
-        """Return the draft with what further checks found in its report."""
-        report = dataclasses.replace(
-            self.report, metrics=dict(result.metrics), notes=(*result.warnings, *self.report.notes, *result.notes)
-        )
-        return dataclasses.replace(self, report=report, warnings=(*self.warnings, *result.warnings))
+    def with_notes(self, more: Notes, result: CheckResult | None = None) -> "Draft":
+        """Return the draft with further notes, and with the metrics of a check, in its report."""
+        found, metrics = more | self.notes, dict(result.metrics) if result else self.report.metrics
+        report = dataclasses.replace(self.report, metrics=metrics, notes=found.for_report())
+        return dataclasses.replace(self, report=report, notes=found)
 
 
 def checked(drafts: list[Draft], module: nn.Module, checks: Sequence[Check]) -> list[Draft]:
@@ -77,16 +80,19 @@ def checked(drafts: list[Draft], module: nn.Module, checks: Sequence[Check]) -> 
     if not checks:
         return drafts
     files = []
-    for draft in drafts:
-        dtype, device = draft.traced.request.settings.file_dtype, torch.device(draft.report.device)
-        runtime = load_runtime(draft.stage.path, draft.stage.file, device, dtype)
-        files.append(LoadedFile(draft.suite.interface, runtime, dtype, draft.report))
-    result = run_checks(checks, module, files)
+    with notes.collected() as found, contextlib.ExitStack() as stack:
+        for draft in drafts:
+            dtype, device = draft.traced.request.settings.file_dtype, torch.device(draft.report.device)
+            runtime = stack.enter_context(
+                contextlib.closing(load_runtime(draft.stage.path, draft.stage.file, device, dtype))
+            )
+            files.append(LoadedFile(draft.suite.interface, runtime, dtype, draft.report))
+        result = run_checks(checks, module, files)
     if result.failures:
         raise ExportError(
             f"{listing([draft.report.path for draft in drafts])} was not written. {' '.join(result.failures)}"
         )
-    return [draft.with_result(result) for draft in drafts]
+    return [draft.with_notes(found, result) for draft in drafts]
 
 
 def run_checks(checks: Sequence[Check], module: nn.Module, files: Sequence[LoadedFile]) -> CheckResult:

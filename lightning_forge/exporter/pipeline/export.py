@@ -2,20 +2,17 @@
 
 import contextlib
 import functools
+import operator
 
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import devices, diagnostics
+from lightning_forge.exporter import notes
 from lightning_forge.exporter.formats.registry import format_of, import_format
-from lightning_forge.exporter.model.borrowing import borrow, require_data
 from lightning_forge.exporter.paths import output_paths, path_for, unused_options
 from lightning_forge.exporter.pipeline import generation, publishing
-from lightning_forge.exporter.pipeline.attempts import Attempts, TraceCache
+from lightning_forge.exporter.pipeline.attempts import Traces, export_file
 from lightning_forge.exporter.pipeline.drafts import Draft, checked
-from lightning_forge.exporter.pipeline.reporting import describe_export, load_runtime
-from lightning_forge.exporter.pipeline.request import ExportRequest, build_suites
+from lightning_forge.exporter.pipeline.request import ExportRequest, subject_of
 from lightning_forge.exporter.report import ExportReport
-from lightning_forge.exporter.verification.enforcement import select_constraints
-from lightning_forge.exporter.verification.run import verify
 
 
 def run_export(request: ExportRequest) -> list[ExportReport]:
@@ -26,47 +23,35 @@ def run_export(request: ExportRequest) -> list[ExportReport]:
 def run_pipeline(request: ExportRequest, *, publish: bool) -> list[Draft]:
     """Take a request through every stage. Without `publish`, a mismatch that training may cure does not raise."""
     request = generation.locate_model(request)
-    settings, drafts = request.settings, list[Draft]()
-    formats = {path: import_format(format_of(path, settings.format)) for path in request.paths}
+    formats = {path: import_format(format_of(path, request.settings.format)) for path in request.paths}
+    drafts: list[Draft] = []
     with contextlib.ExitStack() as stack:
-        stages = {path: stack.enter_context(publishing.staged(path)) for path in output_paths(request.paths, settings)}
+        stages = {x: stack.enter_context(publishing.staged(x)) for x in output_paths(request.paths, request.settings)}
+        of_all_files = stack.enter_context(notes.collected())
+        notes.add(request.run.notes)
 
         # The graphs to export, and the test cases of each.
-        model = stack.enter_context(borrow(request.module, settings))
-        require_data(model.targets)
-        plan = generation.plan_generation(request, model) if settings.generate else None
-        suites = plan.suites if plan else build_suites(request, model, guess_lengths=True)
+        subject = stack.enter_context(subject_of(request))
+        settings = subject.request.settings
+        plan = generation.plan_generation(subject) if settings.generate else None
+        suites = plan.suites if plan else subject.suites(guess_lengths=True)
         checks = (plan.check, *request.checks) if plan else request.checks
-        fixed_lengths = functools.cache(lambda key: build_suites(request, model, guess_lengths=False, only=key)[0])
+        fixed_lengths = functools.cache(lambda key: subject.suites(guess_lengths=False, only=key)[0])
 
-        traces = TraceCache(settings, [file_format.TRACERS for file_format in formats.values()])
-        for path, file_format in formats.items():
+        traces = Traces(settings)
+        for done, (path, file_format) in enumerate(formats.items(), 1):
+            traces.wanted = [later.TRACERS[0] for later in list(formats.values())[done:]]
             files = []
-            for graph in suites:
-                file_path = path_for(path, graph.interface.target.key)
+            for suite in suites:
+                file_path = path_for(path, key := suite.interface.target.key)
                 stage = stages.get(file_path) or stack.enter_context(publishing.staged(file_path))  # an encoder's
-                attempts = Attempts(file_format, graph, fixed_lengths, request.device)
-                for attempt in attempts:
-                    with attempts.recording_errors():
-                        # Trace.
-                        traced = file_format.convert(traces.take(attempt))
-                        enforced, suite = select_constraints(attempt.suite, traced.constraints, attempt.required)
-
-                        # Write, and free the graph before a runtime needs the memory.
-                        with publishing.writing(stage.path):
-                            artifact = file_format.write(traced, enforced, stage.file)
-                        traced = traced.without_program()
-                        devices.release(attempt.device)
-
-                        # Load, and run the test cases.
-                        runtime = load_runtime(stage.path, stage.file, attempt.device, settings.file_dtype)
-                        verdict = verify(runtime, suite, settings.file_dtype, settings.tolerance, enforced)
-                        report = describe_export(stage, suite, runtime, verdict, traced, artifact)
-                        attempts.record(Draft(stage, report, suite, traced, enforced, verdict))
-                        del runtime
-                files.append(draft := attempts.result().explained())
+                fixed = functools.partial(fixed_lengths, key)
+                with notes.collected() as found:
+                    export = functools.partial(export_file, file_format, stage, suite, fixed, traces)
+                    draft = request.device.run(export, file_format.device_problem).explained()
                 if draft.problem and (publish or not draft.may_be_cured_by_training):
                     raise ExportError(draft.problem)
+                files.append(draft.with_notes(found))
 
             # Transform the verified files, and run the caller's checks on what is to be published.
             if any(draft.problem for draft in files):
@@ -74,14 +59,13 @@ def run_pipeline(request: ExportRequest, *, publish: bool) -> list[Draft]:
             elif settings.quantize and "quantize" not in unused_options([path]):
                 from lightning_forge.exporter.pipeline.quantization import quantized  # which imports ONNX Runtime
 
-                drafts += quantized(files, model.module, checks, dry_run=not publish)
+                drafts += quantized(files, subject.finished, checks, dry_run=not publish)
             else:
-                drafts += checked(files, model.module, checks)
+                drafts += checked(files, subject.finished, checks)
 
         # Publish.
-        drafts = list(map(plan.with_config, drafts)) if plan else drafts
-        for message in dict.fromkeys(message for draft in drafts for message in draft.warnings):
-            diagnostics.warn(message)
+        drafts = [(plan.with_config(draft) if plan else draft).with_notes(of_all_files) for draft in drafts]
         if publish:
+            functools.reduce(operator.or_, (draft.notes for draft in drafts)).issue_warnings()
             publishing.publish([(draft.stage, draft.report) for draft in drafts])
     return drafts

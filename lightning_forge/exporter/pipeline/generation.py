@@ -4,26 +4,24 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
 
 from lightning_forge.common.compiled import uncompiled
 from lightning_forge.common.files import resolve
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import devices
+from lightning_forge.exporter import devices, notes
 from lightning_forge.exporter.calls import evaluate
 from lightning_forge.exporter.generation import genai, graphs, prompts
 from lightning_forge.exporter.generation.decoding import DecodingCheck
 from lightning_forge.exporter.generation.huggingface import GenerativeModel, find_model
-from lightning_forge.exporter.model.borrowing import BorrowedModel
 from lightning_forge.exporter.model.interface import Tensors
 from lightning_forge.exporter.model.reference import ReferenceModel
 from lightning_forge.exporter.model.targets import resolve_method
 from lightning_forge.exporter.pipeline import publishing
 from lightning_forge.exporter.pipeline.drafts import Draft
-from lightning_forge.exporter.pipeline.request import ExportRequest, with_reference
+from lightning_forge.exporter.pipeline.request import ExportRequest, Subject
 from lightning_forge.exporter.tracing.base import TraceRequest
-from lightning_forge.exporter.verification.checks import Check, CheckResult
+from lightning_forge.exporter.verification.checks import Check
 from lightning_forge.exporter.verification.suite import TestSuite
 
 
@@ -41,13 +39,15 @@ class GenerationPlan:
         if interface.target.key or draft.report.format != "onnx":
             return draft
         if reason := genai.problem(self.model, interface.tensors):
-            return draft.with_result(CheckResult(notes=(f"There is no {genai.CONFIG_NAME}, because {reason}.",)))
+            return draft.with_notes(notes.Notes({f"There is no {genai.CONFIG_NAME}, because {reason}.": False}))
         name, vocabulary = os.path.basename(stage.path), draft.suite.cases[0].expected["logits"].shape[-1]
         config = os.path.join(os.path.dirname(stage.file), genai.CONFIG_NAME)
         with publishing.writing(stage.path), open(config, "w", encoding="utf-8") as file:
             file.write(genai.config_text(self.model, name, interface.tensors, vocabulary))
         draft = dataclasses.replace(draft, report=dataclasses.replace(draft.report, side_files=(genai.CONFIG_NAME,)))
-        return draft.with_result(CheckResult(warnings=tuple(_displaced(stage.path))))
+        with notes.collected() as found:
+            _warn_if_displacing(stage.path)
+        return draft.with_notes(found)
 
 
 def locate_model(request: ExportRequest) -> ExportRequest:
@@ -62,23 +62,23 @@ def locate_model(request: ExportRequest) -> ExportRequest:
     return dataclasses.replace(request, settings=dataclasses.replace(settings, method=path or "forward"))
 
 
-def plan_generation(request: ExportRequest, borrowed: BorrowedModel) -> GenerationPlan:
+def plan_generation(subject: Subject) -> GenerationPlan:
     """Run the model to make its test cases and the tokens that the files must give."""
-    model = find_model(borrowed.module, borrowed.targets[0].owner_name)
+    request, model = subject.request, find_model(subject.module, subject.targets[0].owner_name)
     chosen = _prompts(request, model)
 
     def build(reference: ReferenceModel) -> GenerationPlan:
         found = graphs.build_graphs(reference, model, next(iter(chosen.values())))
         check = DecodingCheck.build(reference, model, chosen)
-        notes, warnings = (*_notes(model, check), *borrowed.notes), (*_warnings(model), *borrowed.warnings)
-        return GenerationPlan(model, [graphs.build_suite(reference, model, g, notes, warnings) for g in found], check)
+        _describe(model, check)
+        return GenerationPlan(model, [graphs.build_suite(reference, model, graph) for graph in found], check)
 
-    return with_reference(request, borrowed, build)
+    return subject.with_reference(build)
 
 
-def trace_requests(request: ExportRequest, borrowed: BorrowedModel, reference: ReferenceModel) -> list[TraceRequest]:
+def trace_requests(subject: Subject, reference: ReferenceModel) -> list[TraceRequest]:
     """Return what to trace when the weights of `reference` are fake."""
-    model = find_model(borrowed.module, borrowed.targets[0].owner_name)
+    request, model = subject.request, find_model(subject.module, subject.targets[0].owner_name)
     found = graphs.build_graphs(reference, model, next(iter(_prompts(request, model).values())))
     return [
         TraceRequest(
@@ -102,35 +102,32 @@ def _prompts(request: ExportRequest, model: GenerativeModel) -> dict[str, Tensor
                     f"that {model} could take. Give one with its batch axis, or leave `{argument}` out."
                 )
             real.append(prompt)
-    batches = [call for observed in request.observed.values() for call in observed.calls]
+    batches = [sample.batch for sample in request.run.samples]
     return prompts.choose_prompts(model, [*real, *filter(None, (prompts.read_prompt(model, b) for b in batches))])
 
 
-def _notes(model: GenerativeModel, check: DecodingCheck) -> Iterator[str]:
-    yield f"Exported {model} for decoding. `logits` is for the last token of each row."
+def _describe(model: GenerativeModel, check: DecodingCheck) -> None:
+    notes.note(f"Exported {model} for decoding. `logits` is for the last token of each row.")
     if model.has_encoder:
         decoded = next(iter(check.expected.values()))
         start = decoded.sequences[0, : -decoded.logits.shape[1]].tolist()
-        yield f"The model's `generate` started the decoder with {start}, and stops at {model.token_ids('eos')}."
-    if rules := [f"`{name}`" for name in model.token_rules]:
-        yield f"The model's `generate` applies {listing(rules)} to the logits, which the file leaves to its caller."
+        notes.note(f"The model's `generate` started the decoder with {start}, and stops at {model.token_ids('eos')}.")
+    if rules := listing([f"`{name}`" for name in model.token_rules]):
+        notes.note(f"The model's `generate` applies {rules} to the logits, which the file leaves to its caller.")
     if model.window is not None:
-        yield f"The cache keeps every token, also those that have left the sliding window of {model.window}."
-
-
-def _warnings(model: GenerativeModel) -> Iterator[str]:
+        notes.note(f"The cache keeps every token, also those that have left the sliding window of {model.window}.")
     if names := [f"`{name}`" for name in model.other_inputs]:
-        yield f"{model} also takes {listing(names)}, but the file takes text alone."
+        notes.warn(f"{model} also takes {listing(names)}, but the file takes text alone.")
 
 
-def _displaced(path: str) -> Iterator[str]:
+def _warn_if_displacing(path: str) -> None:
     """A folder has one configuration, which may be that of another decoder."""
     filesystem, inner = resolve(path)
     folder, name = os.path.split(inner)
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         other = json.loads(filesystem.cat_file(f"{folder}/{genai.CONFIG_NAME}"))["model"]["decoder"]["filename"]
         if other != name and filesystem.exists(f"{folder}/{other}"):
-            yield (
+            notes.warn(
                 f"Exporting {name} replaces the {genai.CONFIG_NAME} of {other}, because onnxruntime-genai reads one "
                 "for each folder. Give each decoder a folder of its own."
             )

@@ -51,7 +51,8 @@ def load_export(path: PathLike, *, device: str | torch.device | None = None) -> 
                 problem := import_format(format_of_file(report.path, file)).device_problem(chosen)
             ):
                 raise devices.DeviceError(problem)
-            return ExportedModel(report, chosen, load_runtime(report.path, file, chosen, getattr(torch, report.dtype)))
+            runtime = load_runtime(report.path, file, chosen, getattr(torch, report.dtype), in_child=False)
+            return ExportedModel(report, chosen, runtime)
         except devices.DeviceError as error:
             raise ExportError(f'{report.path} cannot run on {chosen}. {error} Or pass `device="cpu"`.') from error
 
@@ -86,7 +87,7 @@ class ExportedModel:
                 inputs[spec.name] = _checked(spec, given.get(tuple(path)), sizes)
         if is_torch:
             arguments = _nested(paths, [tensor.to(self.device) for tensor in inputs.values()])
-            return self._runtime.call(*arguments.values())
+            return self._runtime.model.call(*arguments.values())
         outputs = self._runtime.feed({name: tensor.detach().cpu() for name, tensor in inputs.items()})
         for name in self.report.structure.get("complex", ()):  # ONNX holds a complex number as two real ones
             outputs[name] = torch.view_as_complex(outputs[name])

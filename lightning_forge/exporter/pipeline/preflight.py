@@ -6,23 +6,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lightning_forge.common import sandbox
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import _torch, devices, diagnostics
 from lightning_forge.exporter.formats.registry import format_of, import_format
 from lightning_forge.exporter.inputs import axes
 from lightning_forge.exporter.inputs.axis_inference import AxisInference
-from lightning_forge.exporter.inputs.examples import Examples, gather
-from lightning_forge.exporter.model.borrowing import borrow
+from lightning_forge.exporter.inputs.examples import Examples
 from lightning_forge.exporter.model.memory import weight_bytes
 from lightning_forge.exporter.model.reference import ExampleError, ReferenceModel
+from lightning_forge.exporter.model.replica import Replica
 from lightning_forge.exporter.paths import output_paths
 from lightning_forge.exporter.pipeline import generation, publishing, resources
 from lightning_forge.exporter.pipeline.export import run_pipeline
-from lightning_forge.exporter.pipeline.request import ExportRequest
+from lightning_forge.exporter.pipeline.request import ExportRequest, unobserved
 from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.swaps import portable_layers
-from lightning_forge.exporter.tracing.base import NeedsWeightsError, TraceRequest
+from lightning_forge.exporter.tracing.base import TraceRequest
+from lightning_forge.exporter.tracing.errors import NeedsWeightsError
 
 LARGE_BYTES = 2 * 10**9
 
@@ -52,7 +52,7 @@ def check_destination(paths: Sequence[str], settings: ExportSettings) -> None:
         publishing.check_path(path)
         name = format_of(path, settings.format)
         if wanted.required and (problem := import_format(name).device_problem(wanted.device)):
-            wanted.fall_back(devices.DeviceError(problem))
+            wanted.refuse_if_required(problem)
 
 
 def run_preflight(request: ExportRequest) -> Preflight:
@@ -81,16 +81,19 @@ def _trace_only(request: ExportRequest) -> list[str]:
         with mode:
             return torch.empty(tensor.shape, dtype=tensor.dtype)
 
-    with borrow(request.module, settings) as model:
-        sandbox.replace_tensors(model.module, faked)
-        reference = ReferenceModel(model.module, devices.CPU, torch.float32, redirect_cuda=True, fake=mode)
-        with portable_layers(model.module, settings.swaps), reference.ready():
+    with unobserved(request) as subject:
+        subject = dataclasses.replace(subject, module=Replica(subject.module, faked).module)
+        reference = ReferenceModel(subject.module, redirect_cuda=True, fake=mode)
+        with portable_layers(reference.module, settings.swaps), reference.ready():
             try:
+                subject = subject.observing(reference)
                 if settings.generate:
-                    traces = generation.trace_requests(request, model, reference)
+                    traces = generation.trace_requests(subject, reference)
                 else:
-                    gathered = gather(reference, model.targets, settings, request.inputs, request.observed)
-                    traces = [_trace_request(reference, examples, settings) for examples in gathered]
+                    traces = [
+                        _trace_request(reference, each, subject.request.settings)
+                        for each in subject.examples(reference)
+                    ]
             except ExampleError as error:
                 if not any(map(_torch.is_data_dependent, diagnostics.causes(error))):
                     raise
@@ -116,9 +119,9 @@ def _try_tracers(name: str, request: TraceRequest) -> str | None:
 
 def _trace_request(reference: ReferenceModel, examples: Examples, settings: ExportSettings) -> TraceRequest:
     interface = examples.interface
-    calls = [interface.tensors, *examples.checks, *map(examples.tensors_of, examples.real)]
+    calls = [interface.tensors, *examples.checks, *examples.real]
     if isinstance(settings.dynamic, str):
-        dynamic = AxisInference(reference, interface, calls, None).infer(examples.varied, guess_lengths=False).axes
+        dynamic = AxisInference(reference, interface, calls, None).infer((), guess_lengths=False).axes
     else:
         dynamic = axes.explicit(interface, calls, settings.dynamic)
     above_one = {name: 2 for name, size in dynamic.sizes(calls[0]).items() if size < 2}

@@ -1,5 +1,6 @@
 """Quantizing verified ONNX files: as many layers as the limits allow, and the most sensitive ones last."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -12,10 +13,11 @@ from torch import nn
 
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import devices, diagnostics
+from lightning_forge.exporter import devices, diagnostics, notes
 from lightning_forge.exporter.model.interface import Tensors, copy_to
 from lightning_forge.exporter.pipeline import publishing, reporting
 from lightning_forge.exporter.pipeline.drafts import Draft, run_checks
+from lightning_forge.exporter.runtimes.child import Remote, remote_module
 from lightning_forge.exporter.transforms import quantize
 from lightning_forge.exporter.verification import agreement
 from lightning_forge.exporter.verification.checks import Check, CheckResult, LoadedFile
@@ -47,22 +49,25 @@ class _FloatFile:
 
 def quantized(drafts: list[Draft], module: nn.Module, checks: Sequence[Check], *, dry_run: bool) -> list[Draft]:
     """Replace the staged files of one path with int8 ones. A `dry_run` shows only that they can be written and run."""
-    sources = [_set_aside(draft) for draft in drafts]
     failures: tuple[str, ...] = ()
-    for modes, in_float in _candidates(sources):
-        try:
-            files = [_quantize(source, mode, in_float) for source, mode in zip(sources, modes, strict=True)]
-        except ExportError as error:
-            _log.debug("Quantizing failed.", exc_info=True)
-            failures = failures or (str(error),)
-            continue
-        result = run_checks(checks, module, files)
-        if not result.has_limits:
-            for source, file in zip(sources, files, strict=True):
-                result |= CheckResult(tuple(agreement.misses(file.report.errors, source.expected[0])))
-        if dry_run or not result.failures:
-            return [_finished(source, file, result, dry_run) for source, file in zip(sources, files, strict=True)]
-        failures = result.failures
+    with remote_module(quantize.__name__) as quantizer:
+        sources = [_set_aside(quantizer, draft) for draft in drafts]
+        for modes, in_float in _candidates(sources):
+            with contextlib.ExitStack() as stack, notes.collected() as found:
+                try:
+                    pairs = zip(sources, modes, strict=True)
+                    files = [_quantize(quantizer, source, mode, in_float, stack) for source, mode in pairs]
+                except ExportError as error:
+                    _log.debug("Quantizing failed.", exc_info=True)
+                    failures = failures or (str(error),)
+                    continue
+                result, written = run_checks(checks, module, files), list(zip(sources, files, strict=True))
+                if not result.has_limits:
+                    for source, file in written:
+                        result |= CheckResult(tuple(agreement.misses(file.report.errors, source.expected[0])))
+                if dry_run or not result.failures:
+                    return [_finished(source, file, result).with_notes(found, result) for source, file in written]
+                failures = result.failures
     cause = " ".join(failures) or "It has no linear, convolutional, embedding or LSTM weights to quantize."
     raise ExportError(
         f"{drafts[0].report.path} was not written, because no int8 form of it passed. {cause} Leave `quantize` out, "
@@ -70,7 +75,7 @@ def quantized(drafts: list[Draft], module: nn.Module, checks: Sequence[Check], *
     )
 
 
-def _set_aside(draft: Draft) -> _FloatFile:
+def _set_aside(quantizer: Remote, draft: Draft) -> _FloatFile:
     stage, suite = draft.stage, draft.suite
     folder = tempfile.mkdtemp(dir=os.path.dirname(stage.file))
     for name in (os.path.basename(stage.file), *draft.report.external_data):
@@ -84,12 +89,17 @@ def _set_aside(draft: Draft) -> _FloatFile:
         for batch in rest
     ]
     calibration: list[quantize.Feed] = [{name: feed[name] for name in needed} for feed in feeds]
-    layers = quantize.analyse(file, calibration[0])
+    try:
+        layers = quantizer.analyse(file, calibration[0])
+    except RuntimeError as error:
+        raise ExportError(
+            f"{stage.path} cannot be quantized: {diagnostics.summary(error)}. Leave `quantize` out."
+        ) from error
     if not any(layer.operator == "Conv" for layer in layers):  # nothing will be calibrated
         held_out = list(batches)
-    loaded = _load(draft, file)
-    expected = [loaded.run(batch) for batch in held_out]
-    return _FloatFile(draft, file, layers, calibration, held_out, expected, _latency(loaded, held_out))
+    with contextlib.closing((loaded := _load(draft, file)).runtime):
+        expected = [loaded.run(batch) for batch in held_out]
+        return _FloatFile(draft, file, layers, calibration, held_out, expected, _latency(loaded, held_out))
 
 
 def _candidates(sources: list[_FloatFile]) -> Iterator[tuple[list[quantize.Mode], list[quantize.Layer]]]:
@@ -111,13 +121,20 @@ def _candidates(sources: list[_FloatFile]) -> Iterator[tuple[list[quantize.Mode]
         count = max(count + 1, min(2 * count, (count + total) // 2))  # and near the end, what is left halves
 
 
-def _quantize(source: _FloatFile, mode: quantize.Mode, in_float: list[quantize.Layer]) -> LoadedFile:
+def _quantize(
+    quantizer: Remote,
+    source: _FloatFile,
+    mode: quantize.Mode,
+    in_float: list[quantize.Layer],
+    stack: contextlib.ExitStack,
+) -> LoadedFile:
     """Write and load one int8 file, and run it at every size at which the float file ran."""
     draft, kept = source.draft, [layer for layer in in_float if layer in source.layers]
     try:
         with publishing.writing(draft.stage.path):
-            sha256, data = quantize.quantize(source.file, draft.stage.file, mode, kept, source.calibration)
+            sha256, data = quantizer.quantize(source.file, draft.stage.file, mode, kept, source.calibration)
         file = _load(draft, draft.stage.file)
+        stack.callback(file.runtime.close)
         for case in draft.verdict.passed:
             file.run(case.tensors)
     except Exception as error:
@@ -137,9 +154,9 @@ def _quantize(source: _FloatFile, mode: quantize.Mode, in_float: list[quantize.L
     return dataclasses.replace(file, report=report)
 
 
-def _finished(source: _FloatFile, file: LoadedFile, result: CheckResult, dry_run: bool) -> Draft:
+def _finished(source: _FloatFile, file: LoadedFile, result: CheckResult) -> Draft:
     draft, latency = source.draft, _latency(file, source.held_out)
-    before, warnings = draft.report, []
+    before, said = draft.report, dict[str, bool]()
     judge = "the default limit was not applied" if result.has_limits else "they meet the default limit"
     note = (
         f"The float file matched the model to {max(before.errors.values()):.1e} on {before.device}. The int8 file is "
@@ -147,16 +164,15 @@ def _finished(source: _FloatFile, file: LoadedFile, result: CheckResult, dry_run
         f"its time on this CPU. Its errors are those against the float file on real batches, and {judge}."
     )
     if latency >= source.latency_ms:
-        warnings.append(f"{before.path} is not faster in int8 than in float on this CPU. It may only be smaller.")
+        said[f"{before.path} is not faster in int8 than in float on this CPU. It may only be smaller."] = True
     rows = sum(len(value) if value.ndim else 1 for feed in source.calibration for value in list(feed.values())[:1])
     if file.report.quantization.endswith("static") and rows < _FEW_ROWS:
-        warnings.append(f"The int8 ranges come from only {rows} rows of data. Give more real ones in `check_inputs`.")
+        said[f"The int8 ranges come from only {rows} rows of data. Give more real ones in `check_inputs`."] = True
     if file.report.float_layers:
         note += f" Kept in float to meet the limits: {listing(file.report.float_layers, 8)}."
     repeated = draft.suite.repeated.tensors
     report = dataclasses.replace(file.report, latency_ms=_latency(file, [repeated]))
-    ours = CheckResult() if dry_run else CheckResult(notes=(note,), warnings=tuple(warnings))
-    return dataclasses.replace(draft, report=report).with_result(ours | dataclasses.replace(result, failures=()))
+    return dataclasses.replace(draft, report=report).with_notes(notes.Notes(said | {note: False}))
 
 
 def _load(draft: Draft, file: str) -> LoadedFile:
@@ -166,7 +182,7 @@ def _load(draft: Draft, file: str) -> LoadedFile:
 
 
 def _latency(file: LoadedFile, batches: Sequence[Tensors]) -> float:
-    return median_latency(lambda: file.run(batches[0]))[1]
+    return median_latency(lambda: file.run(batches[0]), lambda: file.runtime.seconds)[1]
 
 
 def _layer_name(layer: quantize.Layer, module: nn.Module) -> str:

@@ -14,7 +14,7 @@ import torch
 from lightning_forge.common import trees
 from lightning_forge.common.names import dtype_name
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import devices, diagnostics
+from lightning_forge.exporter import devices, diagnostics, notes
 from lightning_forge.exporter.formats.base import Artifact
 from lightning_forge.exporter.formats.registry import format_of, format_of_file, import_format
 from lightning_forge.exporter.pipeline.publishing import Stage
@@ -25,11 +25,11 @@ from lightning_forge.exporter.verification.run import Verdict
 from lightning_forge.exporter.verification.suite import TestSuite
 
 
-def load_runtime(path: str, file: str, device: torch.device, dtype: torch.dtype) -> Runtime:
+def load_runtime(path: str, file: str, device: torch.device, dtype: torch.dtype, *, in_child: bool = True) -> Runtime:
     """Load the local `file` that stands for `path`, or raise `ExportError`."""
     try:
         with diagnostics.quiet():
-            return import_format(format_of_file(path, file)).load(file, device)
+            return import_format(format_of_file(path, file)).load(file, device, in_child=in_child)
     except Exception as error:
         if device.type != "cpu" and devices.is_unusable(error):
             raise
@@ -56,7 +56,6 @@ def describe_export(
         size_bytes=size_of(stage.file, artifact.data),
         sha256=artifact.sha256 or checksum(stage.file),
         external_data=dict(artifact.data),
-        notes=(*report.notes, *traced.notes),
     )
 
 
@@ -67,9 +66,8 @@ def describe_checks(
     versions = {"python": platform.python_version(), "torch": str(torch.__version__), **runtime.versions}
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # run from a source tree
         versions["lightning-forge"] = importlib.metadata.version("lightning-forge")
-    notes = [*suite.warnings, *verdict.warnings, *suite.notes, *verdict.notes, *runtime.notes]
     if suite.reference.device != runtime.device:
-        notes.append(f"The model ran on {suite.reference.device}, so the two latencies are from different devices.")
+        notes.note(f"The model ran on {suite.reference.device}, so the two latencies are from different devices.")
     return ExportReport(
         path=path,
         passed=not verdict.failures,
@@ -87,7 +85,6 @@ def describe_checks(
         latency_ms=verdict.latency_ms,
         eager_latency_ms=suite.eager_latency_ms,
         versions=versions,
-        notes=tuple(dict.fromkeys(notes)),
     )
 
 

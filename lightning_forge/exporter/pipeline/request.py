@@ -1,18 +1,24 @@
-"""What is to be exported, and the test suites that follow from it."""
+"""What is to be exported, and the model and the test suites that follow from it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
-import torch
 from torch import nn
 
-from lightning_forge.exporter.calls import Observed
+from lightning_forge.errors import ExportError
+from lightning_forge.exporter import devices, notes
+from lightning_forge.exporter.calls import Observed, check_example
 from lightning_forge.exporter.devices import DeviceRequest
 from lightning_forge.exporter.inputs.axes import Group
-from lightning_forge.exporter.inputs.examples import gather
-from lightning_forge.exporter.model.borrowing import BorrowedModel
+from lightning_forge.exporter.inputs.capture import Run, observe
+from lightning_forge.exporter.inputs.examples import Examples, gather
+from lightning_forge.exporter.model.checkpoint import provenance
+from lightning_forge.exporter.model.inference import eager_inference, plain_replica, require_data
 from lightning_forge.exporter.model.reference import ReferenceModel, with_best_reference
+from lightning_forge.exporter.model.targets import Target, note_unexported_layers, resolve_targets
+from lightning_forge.exporter.paths import check_paths
 from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.verification.checks import Check
 from lightning_forge.exporter.verification.suite import TestSuite, build_suite
@@ -30,8 +36,6 @@ class ExportRequest:
     Attributes:
         paths: The files. With `submodules`, each stands for one file for each submodule.
         inputs: The user's example call, if there is one.
-        observed: Real calls from a run, by submodule ("" for the whole model).
-        run_device: Where the run computed. The default is where the model is.
         checks: Further checks, which run on the files of each path before they are published.
     """
 
@@ -39,48 +43,115 @@ class ExportRequest:
     paths: tuple[str, ...]
     settings: ExportSettings = dataclasses.field(default_factory=ExportSettings)
     inputs: Any = None
-    observed: Mapping[str, Observed] = dataclasses.field(default_factory=dict)
-    run_device: torch.device | None = None
+    run: Run = dataclasses.field(default_factory=Run)
     checks: tuple[Check, ...] = ()
+
+    @classmethod
+    def build(
+        cls,
+        module: object,
+        path: object,
+        settings: ExportSettings,
+        inputs: Any = None,
+        run: Run | None = None,
+        checks: Sequence[Check] = (),
+    ) -> Self:
+        """Return the request of the callback, of `export_model` or of the command line."""
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"`module` must be an nn.Module, not {type(module).__name__}.")
+        check_example("inputs", inputs)
+        paths, run = check_paths(path, settings), run or Run()
+        source = run.provenance if settings.weights is None else provenance(settings.weights)
+        settings = dataclasses.replace(settings, metadata={**source, **settings.metadata})
+        return cls(module, paths, settings, inputs, run, tuple(checks))
 
     @property
     def device(self) -> DeviceRequest:
         """Where the files are to be verified."""
-        return DeviceRequest.choose(self.settings.device, self.module, self.run_device)
+        return DeviceRequest.choose(self.settings.device, self.module, self.run.device)
 
 
-def build_suites(
-    request: ExportRequest,
-    model: BorrowedModel,
-    *,
-    guess_lengths: bool,
-    only: str | None = None,
-    known: KnownAxes = ({}, ()),
-) -> list[TestSuite]:
-    """Return the test suite of each target, or `only` that of one. `known` comes from an existing file."""
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """The model that a request is about, as replicas in eval mode.
 
-    def build(reference: ReferenceModel) -> list[TestSuite]:
-        suites, (reported, declared) = [], known
-        for examples in gather(reference, model.targets, request.settings, request.inputs, request.observed):
-            if only in (None, examples.interface.target.key):
-                settings = request.settings
-                if list(reported) == examples.interface.names:
-                    settings = dataclasses.replace(settings, dynamic=reported)
-                examples = dataclasses.replace(
-                    examples,
-                    varied={*examples.varied, *declared},
-                    notes=(*model.notes, *examples.notes),
-                    warnings=(*model.warnings, *examples.warnings),
-                )
-                suites.append(build_suite(reference, examples, settings, guess_lengths=guess_lengths))
-        return suites
+    Attributes:
+        request: With any `method` that the run's steps decided.
+        finished: The model with the weights to export.
+        module: That model in the state in which it is evaluated, which is what the files hold.
+        fast_path: Whether the user has the inference fast path of torch's transformer layers switched on.
+        observed: Real calls, by submodule ("" for the whole model).
+    """
 
-    return with_reference(request, model, build)
+    request: ExportRequest
+    finished: nn.Module
+    module: nn.Module
+    fast_path: bool
+    observed: Mapping[str, Observed] = dataclasses.field(default_factory=dict)
+
+    @property
+    def targets(self) -> list[Target]:
+        """The methods to export, one for each file."""
+        if targets := resolve_targets(self.module, self.request.settings):
+            return targets
+        raise ExportError(
+            f"{type(self.module).__name__} has no `forward`. Define `forward_for_export`, or name the method or child "
+            f"to export with `method=`. Its children are: {', '.join(self.module._modules) or 'none'}."
+        )
+
+    def with_reference(self, work: Callable[[ReferenceModel], T]) -> T:
+        """Return `work(reference)` for the best form in which the model runs."""
+        request = self.request
+        # The run's own GPU comes first, because fused kernels work there.
+        preferred = (DeviceRequest.choose("auto", request.module, request.run.device).device, request.device.device)
+        device = next((gpu for gpu in preferred if gpu.type == "cuda" and not devices.torch_problem(gpu)), devices.CPU)
+        return with_best_reference(self.module, self.fast_path, request.settings.file_dtype, device, work)
+
+    def observing(self, reference: ReferenceModel) -> "Subject":
+        """Return the subject with what the run's steps show, inside `reference.ready()`."""
+        request = self.request
+        if not request.run.samples or request.settings.generate:  # which takes its prompts from the batches themselves
+            return self
+        found = observe(reference, request.settings, request.inputs, request.run)
+        request = dataclasses.replace(request, settings=found.settings)
+        return dataclasses.replace(self, request=request, module=found.module, observed=found.observed)
+
+    def examples(self, reference: ReferenceModel) -> list[Examples]:
+        """Return the examples of each target, inside `reference.ready()`."""
+        return gather(reference, self.targets, self.request.settings, self.request.inputs, self.observed)
+
+    def suites(self, *, guess_lengths: bool, only: str | None = None, known: KnownAxes = ({}, ())) -> list[TestSuite]:
+        """Return the test suite of each target, or `only` that of one. `known` comes from an existing file."""
+
+        def build(reference: ReferenceModel) -> list[TestSuite]:
+            suites, (reported, declared), settings = [], known, self.request.settings
+            for examples in self.examples(reference):
+                if only in (None, examples.interface.target.key):
+                    is_reported = list(reported) == examples.interface.names
+                    own = dataclasses.replace(settings, dynamic=reported) if is_reported else settings
+                    with notes.collected() as found:
+                        suite = build_suite(reference, examples, own, declared, guess_lengths=guess_lengths)
+                    suites.append(dataclasses.replace(suite, notes=found))
+            return suites
+
+        return self.with_reference(build)
 
 
-def with_reference(request: ExportRequest, model: BorrowedModel, work: Callable[[ReferenceModel], T]) -> T:
-    """Return `work(reference)` for the best form in which the model runs."""
-    # The run's own GPU comes first, because fused kernels work there.
-    preferred = (DeviceRequest.choose("auto", model.module, request.run_device).device, request.device.device)
-    gpus = [device for device in preferred if device.type == "cuda"]
-    return with_best_reference(model, request.settings.file_dtype, gpus, work)
+@contextlib.contextmanager
+def unobserved(request: ExportRequest) -> Iterator[Subject]:
+    """Give the request's model. Nothing in the block touches the user's own."""
+    run = request.run
+    with eager_inference() as fast_path:
+        module = plain_replica(request.module, request.settings, run.stand_ins, run.attributes, run.prepare)
+        yield Subject(request, module, module, fast_path)
+
+
+@contextlib.contextmanager
+def subject_of(request: ExportRequest) -> Iterator[Subject]:
+    """Like `unobserved`, with its targets and their real calls. The model must have data."""
+    with unobserved(request) as subject:
+        require_data(resolve_targets(subject.module, request.settings))
+        if request.run.samples and not request.settings.generate:
+            subject = subject.with_reference(subject.observing)
+        note_unexported_layers(subject.module, subject.targets)
+        yield subject

@@ -12,16 +12,14 @@ import torch
 from lightning_forge.common.arguments import float_dtype
 from lightning_forge.common.files import is_local, join_inside, resolve
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import devices, diagnostics
+from lightning_forge.exporter import devices, notes
 from lightning_forge.exporter.formats.base import FileInfo
 from lightning_forge.exporter.formats.registry import format_of_file, import_format
-from lightning_forge.exporter.model.borrowing import BorrowedModel, borrow, require_data
 from lightning_forge.exporter.paths import path_for
 from lightning_forge.exporter.pipeline import generation, reporting
 from lightning_forge.exporter.pipeline.drafts import run_checks
-from lightning_forge.exporter.pipeline.request import ExportRequest, build_suites
+from lightning_forge.exporter.pipeline.request import ExportRequest, Subject, subject_of
 from lightning_forge.exporter.report import ExportReport
-from lightning_forge.exporter.runtimes.base import Runtime
 from lightning_forge.exporter.verification import agreement
 from lightning_forge.exporter.verification.checks import LoadedFile
 from lightning_forge.exporter.verification.run import verify
@@ -42,7 +40,6 @@ _FACTS_OF_THE_FILE = (
     "float_layers",
     "side_files",
 )
-_ON_CPU = devices.DeviceRequest(devices.CPU, required=False)
 
 _log = logging.getLogger(__name__)
 
@@ -50,61 +47,51 @@ _log = logging.getLogger(__name__)
 def run_verify(request: ExportRequest) -> list[ExportReport]:
     """Compare the file of each path and submodule with the model, and write nothing."""
     request = generation.locate_model(request)
-    with borrow(request.module, request.settings) as model:
-        require_data(model.targets)
-        if request.settings.generate:
-            plan = generation.plan_generation(request, model)
-            return [report for path in request.paths for report in _verify_generation(request, model, path, plan)]
-        return [
-            _verify_file(request, model, path_for(path, target.key), target.key).report
-            for path in request.paths
-            for target in model.targets
-        ]
-
-
-def _verify_generation(
-    request: ExportRequest, model: BorrowedModel, path: str, plan: generation.GenerationPlan
-) -> list[ExportReport]:
-    keys = [suite.interface.target.key for suite in plan.suites]
-    files = [
-        _verify_file(request, model, path_for(path, key), key, suite)
-        for key, suite in zip(keys, plan.suites, strict=True)
-    ]
-    result = run_checks([plan.check], model.module, files)
-    reports = []
-    for file in files:
-        failures = (*(() if result.has_limits else file.report.failures), *result.failures)
-        notes = (*file.report.notes, *result.notes)
-        reports.append(dataclasses.replace(file.report, passed=not failures, failures=failures, notes=notes))
+    with notes.collected() as of_all_files, subject_of(request) as subject, contextlib.ExitStack() as stack:
+        plan = generation.plan_generation(subject) if request.settings.generate else None
+        suites = {suite.interface.target.key: suite for suite in plan.suites} if plan else {}
+        reports, said = [], of_all_files
+        for path in request.paths:
+            keys = suites or [target.key for target in subject.targets]
+            results = [_verify_file(subject, path_for(path, key), key, suites.get(key), stack) for key in keys]
+            with notes.collected() as of_check:
+                result = run_checks([plan.check] if plan else [], subject.finished, [file for file, _ in results])
+            for file, own in results:
+                failures = (*(() if result.has_limits else file.report.failures), *result.failures)
+                found = of_all_files | own | of_check
+                reports.append(
+                    dataclasses.replace(file.report, passed=not failures, failures=failures, notes=found.for_report())
+                )
+                said |= found
+    said.issue_warnings()
     return reports
 
 
 def _verify_file(
-    request: ExportRequest, model: BorrowedModel, path: str, key: str, given: TestSuite | None = None
-) -> LoadedFile:
-    with _fetched(path) as (file, declared):
-        stored, settings = _stored(path, file, declared), request.settings
+    subject: Subject, path: str, key: str, given: TestSuite | None, runtimes: contextlib.ExitStack
+) -> tuple[LoadedFile, notes.Notes]:
+    with _fetched(path) as (file, declared), notes.collected() as found:
+        stored, request, settings = _stored(path, file, declared), subject.request, subject.request.settings
         dtype = settings.dtype or (float_dtype("dtype", stored.dtype) if stored.dtype else declared.dtype)
-        stored_axes = stored.axes if settings.dynamic == "auto" else {}
+        known = (stored.axes if settings.dynamic == "auto" else {}, declared.dynamic)
         request = dataclasses.replace(request, settings=dataclasses.replace(settings, dtype=dtype))
-        known = (stored_axes, declared.dynamic)
-        suite = given or build_suites(request, model, guess_lengths=False, only=key, known=known)[0]
+        suite = (
+            given or dataclasses.replace(subject, request=request).suites(guess_lengths=False, only=key, known=known)[0]
+        )
+        notes.add(suite.notes)
 
-        def check(device: torch.device) -> tuple[Runtime, ExportReport, list[str]]:
-            runtime = reporting.load_runtime(path, file, device, dtype)
+        def check(device: torch.device) -> LoadedFile:
+            runtime = runtimes.enter_context(contextlib.closing(reporting.load_runtime(path, file, device, dtype)))
             if stored.quantization:
                 verdict = agreement.verify_quantized(runtime, suite, settings.tolerance)
             else:
                 verdict = verify(runtime, suite, dtype, settings.tolerance)
-            return runtime, reporting.describe_checks(path, suite, dtype, runtime, verdict), verdict.warnings
+            report = reporting.describe_checks(path, suite, dtype, runtime, verdict)
+            facts = {name: getattr(stored, name) for name in _FACTS_OF_THE_FILE}
+            return LoadedFile(suite.interface, runtime, dtype, dataclasses.replace(report, **facts))
 
-        (runtime, report, warnings), fallback = (_ON_CPU if stored.quantization else request.device).run(check)
-    fallbacks = [] if fallback is None else [fallback]
-    for message in dict.fromkeys([*fallbacks, *warnings, *suite.warnings]):
-        diagnostics.warn(message)
-    facts = {name: getattr(stored, name) for name in _FACTS_OF_THE_FILE}
-    report = dataclasses.replace(report, notes=(*fallbacks, *report.notes), **facts)
-    return LoadedFile(suite.interface, runtime, dtype, report)
+        wanted = devices.DeviceRequest(devices.CPU) if stored.quantization else request.device
+        return wanted.run(check, import_format(stored.format).device_problem), found
 
 
 def _stored(path: str, file: str, declared: FileInfo) -> ExportReport:

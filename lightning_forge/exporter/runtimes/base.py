@@ -14,13 +14,16 @@ class Runtime(Protocol):
         device: Where it really runs.
         provider: What runs it.
         versions: The packages that run it.
-        notes: For the report.
+        seconds: How long the last call took where it ran.
     """
 
     device: torch.device
     provider: str
     versions: dict[str, str]
-    notes: list[str]
+    seconds: float
 
     def run(self, interface: Interface, tensors: Tensors, dtype: torch.dtype) -> Tensors:
         """Return the outputs on the CPU, for inputs whose floats are cast to `dtype`."""
+
+    def close(self) -> None:
+        """Free what the file holds."""

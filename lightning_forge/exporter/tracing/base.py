@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_forge.common import sandbox, trees
-from lightning_forge.exporter import _torch, devices, diagnostics
+from lightning_forge.common import trees
+from lightning_forge.exporter import _torch, devices, diagnostics, notes
 from lightning_forge.exporter.inputs.axes import DynamicAxes
 from lightning_forge.exporter.model import precision
 from lightning_forge.exporter.model.interface import Interface, Tensors
+from lightning_forge.exporter.model.replica import Replica
 from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.swaps import Swap, merged_adapters, portable_layers
 from lightning_forge.exporter.tracing import workarounds
@@ -40,20 +41,19 @@ class TraceRequest:
     fake: bool = False
 
     @contextlib.contextmanager
-    def portable(self, device: torch.device) -> Iterator[tuple[Swap, ...]]:
-        """Put the model in the form that is exported: swapped, in the file's dtype, and on `device`."""
+    def portable(self, device: torch.device) -> Iterator[tuple[Replica, tuple[Swap, ...]]]:
+        """Give a replica in the form that is exported, with its swaps: in the file's dtype, and on `device`."""
         with contextlib.ExitStack() as stack:
-            swaps = stack.enter_context(portable_layers(self.module, self.settings.swaps))
-            stack.enter_context(precision.placed(self.module, device, self.settings.file_dtype))
+            swaps = stack.enter_context(portable_layers(swapped := Replica(self.module).module, self.settings.swaps))
+            replica = precision.placed(swapped, device, self.settings.file_dtype)
             within = self.interface.target.owner_name
-            swaps += stack.enter_context(merged_adapters(self.module, self.settings.swaps, within))
+            swaps += stack.enter_context(merged_adapters(replica.module, self.settings.swaps, within))
             stack.enter_context(precision.default_dtype(self.settings.file_dtype))
-            stack.enter_context(sandbox.scratch(self.module))
-            stack.enter_context(workarounds.frozen_fake_quantizers(self.module))
+            stack.enter_context(workarounds.frozen_fake_quantizers(replica.module))
             stack.enter_context(_torch.masks_taken_as_given())
             stack.enter_context(devices.full_precision())
             stack.enter_context(diagnostics.quiet())
-            yield swaps
+            yield replica, swaps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +64,6 @@ class Traced:
         program: The graph, in the tracer's or the format's own type.
         constraints: What the trace assumed about the input sizes.
         swaps: The layers that were replaced.
-        notes: For the report.
         frozen: The model's lines that turned a size into a constant.
         size_advice: What the user can do about code that holds for some sizes only.
         output_paths: The keys that lead to each output in the result, if the file will not keep its nesting.
@@ -74,7 +73,6 @@ class Traced:
     program: Any
     constraints: Sequence[ShapeConstraint]
     swaps: tuple[Swap, ...]
-    notes: tuple[str, ...] = ()
     frozen: tuple[diagnostics.SourceLocation, ...] = ()
     size_advice: str = SIZE_ADVICE
     output_paths: Sequence[trees.Path] = ()
@@ -97,10 +95,7 @@ class Tracer:
     trace: Callable[[TraceRequest], Traced]
 
 
-class NeedsWeightsError(Exception):
-    """A tracer went as far as fake weights allow. The message says what it could not try."""
-
-
-def skipped_assertions(lines: set[str]) -> tuple[str, ...]:
-    """Return the note on the assertions that a trace does not hold, if there are any."""
-    return (f"The file leaves out the assertions on values at {', '.join(sorted(lines))}.",) if lines else ()
+def note_skipped_assertions(lines: set[str]) -> None:
+    """Name the assertions that a trace does not hold, if there are any."""
+    if lines:
+        notes.note(f"The file leaves out the assertions on values at {', '.join(sorted(lines))}.")

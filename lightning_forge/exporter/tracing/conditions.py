@@ -49,7 +49,7 @@ def read_constraints(
     constraints: dict[str, ShapeConstraint] = {}
     for condition, guard in merged.items():
         if (constraint := _constraint(condition, guard, axes, base)) and (
-            constraint.text not in constraints or constraint.always_enforce
+            constraint.text not in constraints or constraint.is_branch
         ):
             constraints[constraint.text] = constraint
     return list(constraints.values())
@@ -111,7 +111,7 @@ def _constraint(condition: Any, guard: _torch.Guard, axes: DynamicAxes, base: Si
     for name in names:
         if not (broken := list(itertools.filterfalse(along(name, base), samples))):
             continue
-        unbounded |= sum(size >= _FAR[-6] for size in broken) > 1
+        unbounded |= broken[-1] > 64
         below, above = [size for size in broken if size < base[name]], [size for size in broken if size > base[name]]
         edges = [_edge(along(name, base), base[name], size) for size in (*below[-1:], *above[:1])]
         nearest += [{name: size} for size in edges]
@@ -124,13 +124,14 @@ def _constraint(condition: Any, guard: _torch.Guard, axes: DynamicAxes, base: Si
             edge = nearest[0][name]
             if broken == [size for size in samples if (size <= edge if edge < base[name] else size >= edge)]:
                 condition = _symbol(name) >= edge + 1 if edge < base[name] else _symbol(name) <= edge - 1
-    if not nearest and not guard.is_branch:
+    if not nearest and (guard.is_implied or not guard.is_branch):
         return None
     return ShapeConstraint(
         text=_readable(condition),
         locations=guard.locations,
         excludes=lambda tensors: not holds(*map(axes.sizes(tensors).get, names)),
-        always_enforce=guard.is_branch and unbounded,
+        is_branch=guard.is_branch,
+        is_unbounded=unbounded or len(breaks) > 1,
         nearest=nearest,
         condition=condition if _can_express(condition) else None,
     )

@@ -22,8 +22,8 @@ class ShapeConstraint:
         text: The condition, as the report and the file state it.
         locations: The model's lines that led to it.
         excludes: Whether a call's inputs break it.
-        always_enforce: It comes from an `if` in the model and excludes unboundedly many sizes, so testing cannot show
-            that it is safe to drop.
+        is_branch: Whether it comes from the model's own Python code.
+        is_unbounded: Whether it is known to exclude more sizes than could be tested.
         nearest: Sizes that just break it.
         condition: What the format needs to check it, or None if it cannot be checked.
     """
@@ -31,7 +31,8 @@ class ShapeConstraint:
     text: str
     locations: tuple[SourceLocation, ...]
     excludes: Callable[[Tensors], bool]
-    always_enforce: bool = False
+    is_branch: bool = False
+    is_unbounded: bool = False
     nearest: Sequence[Sizes] = ()
     condition: Any = None
 

@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_forge.common import sandbox, trees
+from lightning_forge.common import trees
 from lightning_forge.common.arguments import suggest
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices, diagnostics
 from lightning_forge.exporter.model.interface import Interface, Tensors, copy_to
 from lightning_forge.exporter.tracing.base import (
     SIZE_ADVICE,
-    NeedsWeightsError,
     Traced,
     Tracer,
     TraceRequest,
-    skipped_assertions,
+    note_skipped_assertions,
 )
 from lightning_forge.exporter.tracing.constraints import REFUSAL, ShapeConstraint
+from lightning_forge.exporter.tracing.errors import NeedsWeightsError
 from lightning_forge.exporter.tracing.watcher import Watcher
 
 _WHOLE = "."
@@ -33,8 +33,8 @@ _log = logging.getLogger(__name__)
 
 def _trace_with_branches(request: TraceRequest) -> Traced:
     if request.fake:
-        with request.portable(devices.CPU):
-            _with_scripted(request)
+        with request.portable(devices.CPU) as (replica, _):
+            _with_scripted(request, replica.module)
         raise NeedsWeightsError("TorchScript was not traced, which needs the weights.")
     if problem := devices.torch_problem(request.device):  # a tensor that `forward` creates stays where it was traced
         raise devices.DeviceError(problem)
@@ -121,11 +121,12 @@ def _trace(request: TraceRequest, unchecked: Collection[str]) -> Traced:
 
     watcher = Watcher(request, check)
     arguments = positional(request.interface, copy_to(request.tensors, request.device, request.settings.file_dtype))
-    with request.portable(request.device) as swaps, sandbox.preserved(request.module):
+    with request.portable(request.device) as (replica, swaps):
         raise_unless = torch.jit.script(_raise_unless)
-        wrapper = request.interface.wrap(_with_scripted(request), watcher.watching, arrange)
+        wrapper = request.interface.wrap(_with_scripted(request, replica.module), watcher.watching, arrange)
         try:
-            module = torch.jit.trace(wrapper, arguments, check_trace=False, strict=False)
+            with replica.guard:
+                module = torch.jit.trace(wrapper, arguments, check_trace=False, strict=False)
         except (ExportError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -135,10 +136,11 @@ def _trace(request: TraceRequest, unchecked: Collection[str]) -> Traced:
             ) from error
     _drop_unused_state(module)
     constraints = [
-        ShapeConstraint(text, lines, lambda _: False, condition=text) for text, lines in watcher.branches.items()
+        ShapeConstraint(text, lines, lambda _: False, text not in watcher.formatted, condition=text)
+        for text, lines in watcher.branches.items()
     ]
-    notes = skipped_assertions(watcher.skipped)
-    return Traced(request, module, constraints, swaps, notes, watcher.frozen, _SIZE_ADVICE)
+    note_skipped_assertions(watcher.skipped)
+    return Traced(request, module, constraints, swaps, watcher.frozen, _SIZE_ADVICE)
 
 
 def _has_one_type(tree: Any) -> bool:
@@ -148,9 +150,8 @@ def _has_one_type(tree: Any) -> bool:
     return all(isinstance(child, Tensor) for child in trees.children(tree).values())
 
 
-def _with_scripted(request: TraceRequest) -> nn.Module:
-    """Put a scripted module in the place of each one in `script`, and return the model. Use inside `preserved`."""
-    root = request.module
+def _with_scripted(request: TraceRequest, root: nn.Module) -> nn.Module:
+    """Put a scripted module in the place of each one in `script`, and return the model."""
     layers = dict(root.named_modules(remove_duplicate=False))
     for name in sorted(request.settings.script, key=lambda name: name == _WHOLE):
         if name != _WHOLE and name not in layers:

@@ -6,19 +6,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_forge.common import sandbox, trees
+from lightning_forge.common import trees
 from lightning_forge.common.pytree import tree_flatten, tree_leaves, tree_unflatten
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices
 from lightning_forge.exporter.calls import Call
 from lightning_forge.exporter.model.interface import copy_to
+from lightning_forge.exporter.model.replica import Replica
 from lightning_forge.exporter.tracing.base import TraceRequest
 
 
-def wrap(request: TraceRequest) -> tuple[nn.Module, list[str]]:
+def wrap(request: TraceRequest, module: nn.Module) -> tuple[nn.Module, list[str]]:
     """Return a module with the arguments and result of `Interface.wrap`'s, and the names of its outputs."""
     interface, target = request.interface, request.interface.target
-    plain = interface.wrap(request.module, lambda inputs: contextlib.nullcontext(), trees.plain)
+    plain = interface.wrap(module, lambda inputs: contextlib.nullcontext(), trees.plain)
     inputs = copy_to(request.tensors, devices.CPU, request.settings.file_dtype)
     call = interface.bind(inputs)
     arguments, argument_spec = tree_flatten((call.args, call.kwargs))
@@ -26,8 +27,8 @@ def wrap(request: TraceRequest) -> tuple[nn.Module, list[str]]:
     constants = [None if isinstance(leaf, Tensor) else leaf for leaf in arguments]
     names, output_places, output_spec = list[str](), list[int](), None
     if not request.fake:  # a plain call shows which leaves of the result go into the file
-        with sandbox.scratch(request.module):
-            result = target.invoke(plain.get_submodule("model"), call)
+        with (replica := Replica(module)).guard:
+            result = target.invoke(replica.module.get_submodule(target.owner_name), call)
         selected = interface.select(result)
         outputs, output_spec = tree_flatten(trees.plain(selected))
         names, output_places = list(interface.outputs(selected)), _places(outputs, tree_leaves(result))

@@ -14,16 +14,24 @@ from torch import fx, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.graph_signature import InputKind
 
-from lightning_forge.common import sandbox, trees
+from lightning_forge.common import trees
 from lightning_forge.common.pytree import tree_unflatten
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import _torch, devices, diagnostics
 from lightning_forge.exporter.diagnostics import SourceLocation
 from lightning_forge.exporter.model import precision
 from lightning_forge.exporter.model.interface import copy_to
+from lightning_forge.exporter.swaps import Swap
 from lightning_forge.exporter.tracing import assertions, conditions, packed_rnn, strict_wrapper, workarounds
-from lightning_forge.exporter.tracing.base import SIZE_ADVICE, Traced, Tracer, TraceRequest, skipped_assertions
+from lightning_forge.exporter.tracing.base import (
+    SIZE_ADVICE,
+    Traced,
+    Tracer,
+    TraceRequest,
+    note_skipped_assertions,
+)
 from lightning_forge.exporter.tracing.constraints import ShapeConstraint
+from lightning_forge.exporter.tracing.errors import NeedsWeightsError, ValueBranchError
 
 aten = torch.ops.aten
 
@@ -39,6 +47,7 @@ class Program:
         outputs: The names of the flattened outputs.
         guards: Its conditions on sizes, which grow when a copy of the program is transformed.
         skipped: The lines whose assertions on values it does not hold.
+        swaps: The layers that were replaced.
     """
 
     request: TraceRequest
@@ -46,6 +55,7 @@ class Program:
     outputs: list[str]
     guards: _torch.Guards
     skipped: set[str]
+    swaps: tuple[Swap, ...]
 
     @property
     def symbols(self) -> dict[Any, str]:
@@ -108,15 +118,16 @@ def graphs_of(program: ExportedProgram) -> list[fx.GraphModule]:
 
 
 def _trace(export: Callable[[TraceRequest], Program], request: TraceRequest) -> Traced:
-    with request.portable(devices.CPU) as swaps, _torch.any_size():
+    with _torch.any_size(), diagnostics.quiet():
         try:
             program = export(request)
-        except ExportError:
+        except (ExportError, NeedsWeightsError):
             raise
         except Exception as error:
             raise _untraceable(request, error) from error
-        _ignore_cuda_autocast(program.exported)
-        return Traced(request, program, program.constraints(), swaps, skipped_assertions(program.skipped))
+        _make_portable(program.exported)
+        note_skipped_assertions(program.skipped)
+        return Traced(request, program, program.constraints(), program.swaps)
 
 
 def _export_non_strict(request: TraceRequest) -> Program:
@@ -145,7 +156,7 @@ def _to_shadow(shadowed: tuple[str, ...], obstacle: tuple[SourceLocation, ...]) 
 
 
 def _export_with_workarounds(request: TraceRequest, shadowed: tuple[str, ...]) -> Program:
-    """With any builtins in `shadowed`, assertions on values are skipped and packed sequences kept padded too."""
+    """With any builtins in `shadowed`, the other workarounds are in force too."""
     guards, outputs, skipped = _torch.Guards(), list[str](), set[str]()
 
     @contextlib.contextmanager
@@ -154,24 +165,28 @@ def _export_with_workarounds(request: TraceRequest, shadowed: tuple[str, ...]) -
         with contextlib.ExitStack() as stack:
             stack.enter_context(devices.OnDevice(devices.CPU))
             if shadowed:
-                stack.enter_context(workarounds.symbolic_builtins(request.module, *shadowed))
+                stack.enter_context(workarounds.symbolic_builtins(model, *shadowed))
                 stack.enter_context(workarounds.SymbolicOperators())
                 stack.enter_context(assertions.PassingAssertions(skipped))
-                stack.enter_context(packed_rnn.kept_padded(request.module))
+                stack.enter_context(packed_rnn.kept_padded(model))
+                stack.enter_context(known.following())
             yield
 
     def arrange(result: Any) -> Any:
         outputs[:] = request.interface.outputs(result)
         return trees.plain(result)
 
-    exported = _export(request, request.interface.wrap(request.module, watching, arrange), strict=False)
-    return Program(request, exported, outputs, guards, skipped)
+    with request.portable(devices.CPU) as (replica, swaps):
+        known = workarounds.KnownValues(model := replica.module)
+        exported = _export(request, request.interface.wrap(model, watching, arrange), strict=False)
+    return Program(request, exported, outputs, guards, skipped, swaps)
 
 
 def _export_strict(request: TraceRequest) -> Program:
     """Trace with Dynamo, which reads the bytecode. An `assert` on values is left out, as in a non-strict trace."""
-    wrapper, outputs = strict_wrapper.wrap(request)
-    exported, guards, skipped = _export(request, wrapper, strict=True), _torch.Guards(), set[str]()
+    with request.portable(devices.CPU) as (replica, swaps):
+        wrapper, outputs = strict_wrapper.wrap(request, replica.module)
+        exported, guards, skipped = _export(request, wrapper, strict=True), _torch.Guards(), set[str]()
     guards.follow(node.meta["val"] for node in user_inputs(exported))
     for module in graphs_of(exported):
         for node in module.graph.find_nodes(op="call_function", target=aten._assert_async.msg):
@@ -181,7 +196,7 @@ def _export_strict(request: TraceRequest) -> Program:
             skipped.update(location.short for location in stack[-1:])
             module.graph.erase_node(node)
         module.recompile()
-    return Program(request, exported, outputs, guards, skipped)
+    return Program(request, exported, outputs, guards, skipped, swaps)
 
 
 NON_STRICT = Tracer("torch.export", functools.partial(_trace, _export_non_strict))
@@ -194,23 +209,41 @@ def _export(request: TraceRequest, wrapper: nn.Module, *, strict: bool) -> Expor
     for name, tensor in zip(request.interface.names, tensors, strict=True):
         shapes[tensor] = {axis: Dim.AUTO if (name, axis) in dynamic else Dim.STATIC for axis in range(tensor.ndim)}
     call = request.interface.file_call(tensors)
-    with sandbox.preserved(request.module):
-        return torch.export.export(wrapper, call.args, dict(call.kwargs), dynamic_shapes=shapes, strict=strict)
+    return torch.export.export(wrapper, call.args, dict(call.kwargs), dynamic_shapes=shapes, strict=strict)
 
 
-def _ignore_cuda_autocast(program: ExportedProgram) -> None:
-    """Switch off the regions of `torch.autocast("cuda")`, so that the program computes alike on every device."""
+def _make_portable(program: ExportedProgram) -> None:
+    """Make the program compute alike on every device and with every kernel.
+
+    The regions of `torch.autocast("cuda")` are switched off. And a trace drops a `contiguous` that does nothing, but
+    another kernel of attention has other strides, so a `view` after it becomes a `reshape`.
+    """
     for module in graphs_of(program):
         for node in module.graph.nodes:
             if str(node.target) == "wrap_with_autocast" and node.args[0] == "cuda":
                 node.update_arg(2, False)
+            elif node.target is aten.view.default and _follows_attention(node):
+                node.target = aten.reshape.default
         module.recompile()
+
+
+def _follows_attention(view: fx.Node) -> bool:
+    """Whether `view` gets the strides of attention's result, through operators that keep them."""
+    pending, seen = view.all_input_nodes[:1], set()
+    while pending:
+        if (node := pending.pop()).target is aten.scaled_dot_product_attention.default:
+            return True
+        is_product = node.target in (aten.linear.default, aten.matmul.default, aten.addmm.default)
+        if node not in seen and not is_product:
+            seen.add(node)
+            pending += node.all_input_nodes
+    return False
 
 
 def _untraceable(request: TraceRequest, error: Exception) -> ExportError:
     where = f"{request.interface.target} cannot be traced{diagnostics.at(diagnostics.origin(error))}"
     if any(map(_torch.is_data_dependent, diagnostics.causes(error))):
-        return ExportError(
+        return ValueBranchError(
             f"{where}: Python code depends on a tensor's values there, and a trace would keep one outcome for all "
             "inputs. Use `torch.where` or `torch.cond`, leave the line out of a `forward_for_export`, or export "
             "TorchScript (.pt) with `script=` naming that submodule."

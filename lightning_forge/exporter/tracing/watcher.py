@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_forge.common import trees
 from lightning_forge.common.pytree import tree_leaves
-from lightning_forge.errors import ExportError
 from lightning_forge.exporter import _torch, devices, diagnostics
 from lightning_forge.exporter.diagnostics import SourceLocation
 from lightning_forge.exporter.tracing import assertions, torchvision, workarounds
 from lightning_forge.exporter.tracing.base import TraceRequest
+from lightning_forge.exporter.tracing.errors import ValueBranchError
 
 # How the description of a branch on integer inputs begins.
 ON_VALUES = "values"
@@ -27,7 +28,8 @@ _METADATA = re.compile(
 )
 _ARRAYS = ("tolist", "numpy", "__array__")
 _NUMBERS = ("__index__", "__float__", "item")
-_ARITHMETIC = re.compile(r"(__[ri]?)?(add|r?sub|mul|(true_?)?div(ide)?)(__)?")
+_CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
+_ARITHMETIC = re.compile(r"(__[ri]?)?(add|r?sub|mul|pow|(true_?)?div(ide)?)(__)?")
 
 
 class Watcher(TorchFunctionMode):
@@ -38,7 +40,9 @@ class Watcher(TorchFunctionMode):
         lenient: Keep `int(tensor)` traced, and make a branch on integer inputs, such as lengths, a condition too.
 
     Attributes:
-        branches: The lines behind each condition that comes from an `if`. A test may show that one does not matter.
+        branches: The lines behind each condition that comes from an `if`, or is among `formatted`.
+        formatted: The conditions on a size that only went into a string. A test may show that they do not matter.
+        reads_integers: Whether the first read of values is one that a lenient trace may follow.
         frozen: The first lines that turned a size into a Python number. Such a condition always matters.
         skipped: The lines whose assertions on values are not in the trace.
     """
@@ -48,6 +52,8 @@ class Watcher(TorchFunctionMode):
         self._request, self._check, self._lenient = request, check, lenient
         self._value_read: tuple[SourceLocation, ...] | None = None
         self.branches: dict[str, tuple[SourceLocation, ...]] = {}
+        self.formatted: set[str] = set()
+        self.reads_integers = False
         self.frozen: tuple[SourceLocation, ...] = ()
         self.skipped: set[str] = set()
 
@@ -63,7 +69,7 @@ class Watcher(TorchFunctionMode):
         ):
             yield
         if self._value_read is not None:
-            raise ExportError(
+            raise ValueBranchError(
                 f"{self._request.interface.target} cannot be traced{diagnostics.at(self._value_read)}: Python code "
                 "depends on a tensor's values there, and a trace would keep one outcome for all inputs. Name that "
                 'submodule in `script=` ("." is the model itself), or use `torch.where`.'
@@ -73,7 +79,11 @@ class Watcher(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        result = func(*(_with_typed_scalar(args) if _ARITHMETIC.fullmatch(name) else args), **(kwargs or {}))
+        if name == "__get__" and func.__self__ is Tensor.data:  # type: ignore[attr-defined]  # a constant in a trace
+            return args[0].detach()
+        result = func(*(_with_typed_scalar(name, args) if _ARITHMETIC.fullmatch(name) else args), **(kwargs or {}))
+        if name in _CONSTRUCTORS and (data := args[name == "new_tensor" :]) and trees.has_tensors(data[0]):
+            return result if result is data[0] else _stacked(data[0], result)
         if name in _ARRAYS or (isinstance(result, int | float | complex) and not _METADATA.match(name)):
             self._read(name, [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)], result)
         elif name == "unbind" and not self.frozen and any(_torch.reads_input_values(args[0])):  # as a loop does
@@ -95,6 +105,7 @@ class Watcher(TorchFunctionMode):
             text = f"sizes for which a number at {line} is {result}"[:200]
             if _is_formatting(caller):  # most likely for a message, so a test may show that it does not matter
                 self.branches[text] = diagnostics.here()
+                self.formatted.add(text)
             else:
                 self.frozen = self.frozen or diagnostics.here()
             self._check(condition.all(), text)
@@ -103,6 +114,7 @@ class Watcher(TorchFunctionMode):
         elif self._lenient and name == "__bool__" and not _torch.reads_float_inputs(tensors[0]):
             self._branch(tensors[0], result, f"{ON_VALUES} for which a test at {line} is {result}")
         elif self._value_read is None:
+            self.reads_integers = name != "__bool__" or not _torch.reads_float_inputs(tensors[0])
             self._value_read = diagnostics.here()
 
     def _branch(self, tensor: Tensor, taken: bool, text: str) -> None:
@@ -126,9 +138,38 @@ def _gives_again(name: str, tensor: Any, result: Any) -> Any:
     return None
 
 
-def _with_typed_scalar(args: Sequence[Any]) -> Sequence[Any]:
-    """A saved trace holds a Python float as a float64 tensor, which would make `mask.sum(1) + 1e-9` float64."""
-    if len(args) != 2 or not isinstance(args[0], Tensor) or not isinstance(args[1], float):
+def _stacked(data: Any, like: Tensor) -> Tensor:
+    """Build with operators what `torch.tensor(data)` gives, which a trace would hold as a constant."""
+    if isinstance(data, list | tuple):
+        return torch.stack([_stacked(item, like[0]) for item in data])
+    if isinstance(data, Tensor):
+        return data.detach().to(like.device, like.dtype, copy=True).reshape(() if not like.ndim else data.shape)
+    return torch.scalar_tensor(data, dtype=like.dtype, device=like.device)
+
+
+def _is_size(value: Any) -> bool:
+    """Whether the model takes `value` for a Python number. In a trace, that is a tensor if it comes from sizes."""
+    is_scalar = isinstance(value, Tensor) and not value.ndim and value.dtype in (torch.int64, torch.float64)
+    return is_scalar and _torch.reads_input_values(value) == (False, True)
+
+
+def _with_typed_scalar(name: str, args: Sequence[Any]) -> Sequence[Any]:
+    """Give the operands of arithmetic the dtypes that make a trace compute as Python does.
+
+    Sizes would be divided in float32. And a saved trace holds a Python float as a float64 tensor, which would make
+    `mask.sum(1) + 1e-9` float64.
+    """
+    if len(args) != 2 or not isinstance(args[0], Tensor):
+        return args
+    sizes = [_is_size(each) for each in args]
+    if any(sizes) and all(is_size or isinstance(each, int | float) for each, is_size in zip(args, sizes, strict=True)):
+        if "div" not in name and not torch.result_type(*args).is_floating_point:
+            return args
+        return [x.double() if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64) for x in args]
+    if any(sizes) and isinstance(data := args[sizes[0]], Tensor) and args[not sizes[0]].is_floating_point():
+        dtype = torch.result_type(data, 1.0)
+        return [each.to(dtype) if is_size else each for each, is_size in zip(args, sizes, strict=True)]
+    if not isinstance(args[1], float):
         return args
     tensor, dtype = args[0], torch.result_type(*args)
     is_exposed = not tensor.is_floating_point() if tensor.ndim else _torch.reads_input_values(tensor)[0]

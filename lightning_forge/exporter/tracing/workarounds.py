@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,13 @@ from torch.ao.quantization import FakeQuantize, FusedMovingAvgObsFakeQuantize
 from torch.overrides import TorchFunctionMode
 
 from lightning_forge.common import edits
+from lightning_forge.common.pytree import tree_leaves, tree_map_only
 from lightning_forge.exporter import _torch, diagnostics
+from lightning_forge.exporter.tracing.errors import NeedsWeightsError
+
+_TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_READS = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "is_nonzero", "equal", "allclose")
+_WRITES = ("__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
 def model_namespaces(module: nn.Module) -> list[dict[str, Any]]:
@@ -74,6 +80,60 @@ class SymbolicOperators(TorchFunctionMode):
             options = (kwargs["weight"], kwargs["bias"], mean, variance, kwargs["momentum"], kwargs["eps"])
             return torch.ops.aten._native_batch_norm_legit_no_training(x, *options)[0]
         return func(*args, **kwargs)
+
+
+class KnownValues(TorchFunctionMode):
+    """Lets Python read what follows from the model's own tensors alone, which is the same for all inputs.
+
+    A trace has fake tensors in their place. Each is followed with a function that would compute its real value.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self._module, self._real = module, self._state(module)
+        self._known: dict[int, tuple[Tensor, Callable[[], Any]]] = {}
+
+    def following(self) -> Self:
+        """Find the tensors that the trace has put into the model."""
+        for name, tensor in self._state(self._module).items():
+            self._known[id(tensor)] = (tensor, functools.partial(self._real.get, name, tensor))
+        return self
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        traced = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _TRACED)]
+        known = {id(leaf): self._known[id(leaf)][1] for leaf in traced if id(leaf) in self._known}
+        is_write = name.endswith("_") != name.endswith("__") or name in _WRITES
+        if (is_write and args and id(args[0]) in known) or id(kwargs.get("out")) in known:
+            self._known.clear()  # since its views would have to follow
+            return func(*args, **kwargs)
+        if not known or not all(id(leaf) in known for leaf in traced) or "rand" in name:
+            return func(*args, **kwargs)
+
+        @functools.cache
+        def compute() -> Any:
+            real_args, real_kwargs = tree_map_only(Tensor, lambda tensor: known[id(tensor)](), (args, kwargs))
+            if any(_torch.is_fake(leaf) for leaf in tree_leaves((real_args, real_kwargs))):
+                raise NeedsWeightsError("The model branches on a weight, so it was traced no further.")
+            return func(*real_args, **real_kwargs)
+
+        if name in _READS:
+            with _torch.untraced():
+                return compute()
+        if isinstance(result := func(*args, **kwargs), Tensor) and id(result) not in known:
+            self._known[id(result)] = (result, compute)
+        return result
+
+    @staticmethod
+    def _state(module: nn.Module) -> dict[str, Tensor]:
+        return {
+            f"{path}.{name}": value
+            for path, layer in module.named_modules()
+            for name, value in (vars(layer) | layer._parameters | layer._buffers).items()
+            if isinstance(value, Tensor)
+        }
 
 
 def frozen_fake_quantizers(module: nn.Module) -> contextlib.AbstractContextManager[None]:

@@ -1,14 +1,12 @@
-"""int8 quantization of an ONNX file, with ONNX Runtime's quantizer."""
+"""int8 quantization of an ONNX file, with ONNX Runtime's quantizer. It is meant for a child process."""
 
 import collections
-import contextlib
 import dataclasses
 import itertools
-import logging
 import math
 import os
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -18,7 +16,6 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 from onnxscript import ir
 
-from lightning_forge.exporter import diagnostics
 from lightning_forge.exporter.formats.onnx import storage
 
 Mode = Literal["dynamic", "static"]
@@ -121,7 +118,7 @@ def quantize(
     source: str, target: str, mode: Mode, in_float: Collection[Layer], calibration: Sequence[Feed]
 ) -> tuple[str, dict[str, str]]:
     """Write `source` to `target` in int8, but for the layers `in_float`. Returns the checksums, as `storage.save`."""
-    with tempfile.TemporaryDirectory(dir=os.path.dirname(source)) as folder, _quiet():
+    with tempfile.TemporaryDirectory(dir=os.path.dirname(source)) as folder:
         written = os.path.join(folder, "model.onnx")
         options = {
             "op_types_to_quantize": _OPERATORS[mode],
@@ -207,18 +204,6 @@ class _Batches(quantization.CalibrationDataReader):  # type: ignore[misc]
 
     def get_next(self) -> Feed | None:
         return next(self._feeds, None)
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The quantizer logs advice through the root logger, which would install a handler there if it had none."""
-    root, handler = logging.getLogger(), logging.NullHandler()
-    with diagnostics.quiet(), contextlib.ExitStack() as stack:
-        stack.callback(root.removeHandler, handler)
-        stack.callback(root.setLevel, root.level)
-        root.addHandler(handler)
-        root.setLevel(logging.ERROR)
-        yield
 
 
 def _first_output(node: onnx.NodeProto) -> str:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_forge.exporter import compare
+from lightning_forge.exporter import compare, notes
 from lightning_forge.exporter.inputs import synthetic
 from lightning_forge.exporter.model import memory
 from lightning_forge.exporter.model.interface import Tensors
@@ -40,16 +40,6 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Acceptance:
-    """Why an output passes although it differs from the model's, with its error and the limit that it met."""
-
-    error: float
-    tolerance: float
-    notes: list[str]
-    warnings: list[str]
-
-
-@dataclasses.dataclass(frozen=True)
 class Alternatives:
     """The alternatives for one test case. Each is computed once, when it is first needed."""
 
@@ -58,29 +48,33 @@ class Alternatives:
 
     def judge(
         self, name: str, actual: Tensor, tolerance: float, error_of: Callable[[Tensor, Tensor], float], *, strict: bool
-    ) -> Acceptance | None:
-        """Return why the output `name` is right, or None. With `strict`, the model's rounding error does not count."""
-        expected, notes, warnings = self.case.expected[name], list[str](), list[str]()
-        for variant, messages, message in (
-            ("_without_fast_path", warnings, _FAST_PATH),
-            ("_without_autocast", notes, _AUTOCAST),
-            ("_with_stable_ties", notes, _TIES),
+    ) -> tuple[float, float] | None:
+        """Return the error and the limit with which an output passes, or None. `strict` excuses no rounding."""
+        expected, reasons = self.case.expected[name], list[str]()
+        for variant, reason in (
+            ("_without_fast_path", _FAST_PATH),
+            ("_without_autocast", _AUTOCAST),
+            ("_with_stable_ties", _TIES),
         ):
             if error_of(expected, other := getattr(self, variant).get(name, expected)) > tolerance:
                 expected = other
-                messages.append(message.format(name))
+                reasons.append(reason)
                 if (error := error_of(expected, actual)) <= tolerance:
-                    return Acceptance(error, tolerance, notes, warnings)
-        if strict:
-            return None
-        exact = self._in_float64.get(name, expected)
-        own = max(error_of(exact, expected), error_of(expected, self._with_rounded_inputs.get(name, expected)))
-        allowed = min(_ROUNDING_FACTOR * own, 1e30 if self.case.ordinary else _MAX_ROUNDING_ERROR)
-        if (error := error_of(exact, actual)) > max(tolerance, allowed):
-            return None
-        return Acceptance(
-            error, tolerance if error <= tolerance else allowed, [*notes, _ROUNDING.format(name)], warnings
-        )
+                    break
+        else:
+            if strict:
+                return None
+            exact = self._in_float64.get(name, expected)
+            own = max(error_of(exact, expected), error_of(expected, self._with_rounded_inputs.get(name, expected)))
+            allowed = min(_ROUNDING_FACTOR * own, 1e30 if self.case.ordinary else _MAX_ROUNDING_ERROR)
+            if (error := error_of(exact, actual)) > max(tolerance, allowed):
+                return None
+            tolerance = tolerance if error <= tolerance else allowed
+            reasons.append(_ROUNDING)
+        for reason in reasons:
+            if reason is _FAST_PATH or self.case.ordinary is None:
+                (notes.warn if reason is _FAST_PATH else notes.note)(reason.format(name))
+        return error, tolerance
 
     def ranks_equal_values(self) -> bool:
         """Whether the model sorts values that are equal within rounding, so that its result is a matter of chance."""

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
-from lightning_forge.exporter import compare
+from lightning_forge.exporter import compare, notes
 from lightning_forge.exporter.inputs import synthetic
 from lightning_forge.exporter.inputs.axes import DynamicAxes, resized
 from lightning_forge.exporter.model.interface import Interface, Tensors
@@ -65,10 +65,14 @@ class CaseMaker:
 
     def first(self, label: str, candidates: Iterable[Tensors], expectation: Expectation) -> TestCase | None:
         """Return a case for the first inputs that the model accepts. NaN counts as a refusal, unless it is usual."""
+        cause = ""
         for tensors in candidates:
             expected = self.reference.attempt(self.interface, tensors)
             if expected is not None and set(compare.has_nan(expected)) <= set(compare.has_nan(self.example.expected)):
                 return TestCase(label, tensors, expected, expectation)
+            cause = cause or ("NaN in its outputs" if expected is not None else self.reference.errors[-1])
+        if cause:
+            notes.skip(label, cause)
         return None
 
     def resized(
@@ -76,6 +80,10 @@ class CaseMaker:
     ) -> TestCase | None:
         """Return a case with the named axes at `sizes` and with other values, if the model accepts such inputs."""
         return self.first(label, self._candidates(label, sizes), expectation)
+
+    def shaped(self, sizes: dict[str, int]) -> Tensors:
+        """Return inputs with the named axes at `sizes`, without running the model."""
+        return next(self._candidates("", sizes))
 
     def _candidates(self, label: str, sizes: dict[str, int]) -> Iterator[Tensors]:
         generator = torch.Generator().manual_seed(zlib.crc32(label.encode()))

@@ -32,26 +32,21 @@ class CheckResult:
     Attributes:
         failures: Why the files may not be published, in whole sentences.
         metrics: Each metric's value for the model and for the files.
-        notes: For the reports.
-        warnings: Notes that the user should not miss.
         has_limits: Whether the check decides how much accuracy a quantized file may lose.
     """
 
     failures: tuple[str, ...] = ()
     metrics: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
     has_limits: bool = False
 
     def __or__(self, other: "CheckResult") -> "CheckResult":
         return CheckResult(
             self.failures + other.failures,
             {**self.metrics, **other.metrics},
-            self.notes + other.notes,
-            self.warnings + other.warnings,
             self.has_limits or other.has_limits,
         )
 
 
-# Called with the borrowed model and the files of one path, one for each target. Quantization may call it many times.
+# Called with a replica of the finished model and the files of one path, one for each target.
+# Quantization may call it many times.
 Check = Callable[[nn.Module, Sequence[LoadedFile]], CheckResult]

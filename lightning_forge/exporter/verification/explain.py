@@ -45,7 +45,7 @@ def _cause(suite: TestSuite, traced: Traced, verdict: Verdict, find_operator: Fi
     traced_sizes = suite.axes.sizes(suite.trace_inputs)
     if verdict.passed and not is_edge and all(suite.axes.sizes(case.tensors) != traced_sizes for case in failed):
         if blamed := blame_constraints(traced.constraints, failed, verdict.passed):
-            likeliest = max(blamed, key=lambda constraint: constraint.always_enforce)
+            likeliest = max(blamed, key=lambda constraint: constraint.is_branch)
             return f"The trace holds only for inputs with {likeliest}. {traced.size_advice}"
         if traced.frozen:
             return f"A size may have become a constant{diagnostics.at(traced.frozen)}. {traced.size_advice}"
@@ -82,5 +82,5 @@ def _wrong_swaps(suite: TestSuite, swaps: Any, case: TestCase, tolerance: float)
         return compare.agree(expected, list(actual.values()), tolerance)
 
     reference = suite.reference
-    with reference.ready():
-        return find_wrong_swaps(reference.module, swaps, lambda: reference.run(suite.interface, case.tensors), agree)
+    with reference.ready() as placed:
+        return find_wrong_swaps(placed, swaps, lambda: reference.run(suite.interface, case.tensors), agree)

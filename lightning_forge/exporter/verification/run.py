@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from lightning_forge.common.names import dtype_name, listing
-from lightning_forge.exporter import compare, devices, diagnostics
+from lightning_forge.exporter import compare, devices, diagnostics, notes
 from lightning_forge.exporter.inputs import edge_values
 from lightning_forge.exporter.model.interface import Tensors
-from lightning_forge.exporter.model.memory import is_out_of_memory
 from lightning_forge.exporter.runtimes.base import Runtime
+from lightning_forge.exporter.runtimes.child import CrashError
 from lightning_forge.exporter.swaps import tf32_layers
 from lightning_forge.exporter.tracing.constraints import REFUSAL, ShapeConstraint
 from lightning_forge.exporter.verification.alternatives import Alternatives
@@ -24,6 +24,8 @@ from lightning_forge.exporter.verification.suite import TestSuite
 
 # Edge values are there to find a wrong operator, and an approximated one is least exact on them.
 _EDGE_TOLERANCE_FACTOR = 10
+
+NOTHING_COMPARED = "Every output was empty on every check, so nothing was compared. Give `check_inputs`."
 
 _log = logging.getLogger(__name__)
 
@@ -57,8 +59,6 @@ class Verdict:
     raised: list[TestCase] = dataclasses.field(default_factory=list)
     compared: dict[TestCase, list[torch.dtype]] = dataclasses.field(default_factory=dict)
     latency_ms: float | None = None
-    notes: list[str] = dataclasses.field(default_factory=list)
-    warnings: list[str] = dataclasses.field(default_factory=list)
 
 
 def verify(
@@ -76,12 +76,11 @@ def verify(
         constraints: Those that the file enforces.
     """
     default = max(compare.TOLERANCES[dtype], compare.TOLERANCES[suite.reference.accuracy])
-    notes = []
-    if suite.reference.device.type == "cuda" and (layers := tf32_layers(suite.reference.module)):
+    if suite.reference.device.type == "cuda" and tolerance is None and (layers := tf32_layers(suite.reference.module)):
         default = max(default, compare.TF32_TOLERANCE)
-        notes.append(f"The tolerance is that of TF32, in which these layers always multiply: {listing(layers, 3)}.")
+        notes.note(f"The tolerance is that of TF32, in which these layers always multiply: {listing(layers, 3)}.")
     comparison = _Comparison(suite, dtype, default if tolerance is None else tolerance, strict=tolerance is not None)
-    verdict = Verdict(comparison.tolerance, notes=notes if tolerance is None else [])
+    verdict = Verdict(comparison.tolerance)
     again = dataclasses.replace(suite.repeated, label="a repeated call")
     for case in (*suite.cases, *suite.edge_cases, again):
         if case.ordinary is not None and (verdict.failures or case.ordinary not in verdict.passed):
@@ -89,17 +88,20 @@ def verify(
         run = functools.partial(runtime.run, suite.interface, case.tensors, dtype)
         try:
             with devices.full_precision():
-                actual, verdict.latency_ms = median_latency(run) if case is again else (run(), None)
-        except Exception as error:
-            if runtime.device.type == "cuda" and devices.is_unusable(error):
-                raise
-            _log.debug("The file raised on %s.", case.label, exc_info=True)
-            if not _may_raise(case, error, constraints):
-                verdict.failures.append(
-                    Failure(f"On {case.label}, the file raised {diagnostics.summary(error)}.", case)
+                actual, verdict.latency_ms = (
+                    median_latency(run, lambda: runtime.seconds) if case is again else (run(), None)
                 )
-            elif case.ordinary is None:
-                verdict.raised.append(case)
+        except Exception as error:
+            _log.debug("The file raised on %s.", case.label, exc_info=True)
+            text = f"On {case.label}, the file raised {diagnostics.summary(error)}."
+            if _may_raise(case, error, constraints):
+                verdict.raised += [case] * (case.ordinary is None)
+                continue
+            if runtime.device.type == "cuda" and REFUSAL not in str(error) and _blames_gpu(runtime, case, error):
+                raise devices.DeviceError(f"{runtime.provider} failed. {text}") from error
+            verdict.failures.append(Failure(text, None if isinstance(error, CrashError) else case))
+            if isinstance(error, CrashError):
+                break
             continue
         verdict.checks.append(case.label)
         failures = comparison.mismatched_outputs(case, actual)
@@ -108,7 +110,7 @@ def verify(
         errors = dict(verdict.errors)
         failures = failures or comparison.mismatched_values(case, actual, verdict)
         if failures and case.ordinary and _is_by_chance(suite, case, failures):
-            verdict.warnings.append(f"{failures[0].text} The model ranks equal values there, so the file was kept.")
+            notes.warn(f"{failures[0].text} The model ranks equal values there, so the file was kept.")
             verdict.errors, failures = errors, []
         verdict.failures += failures
         if not failures and case.ordinary is None:
@@ -123,8 +125,13 @@ def _is_by_chance(suite: TestSuite, case: TestCase, failures: list[Failure]) -> 
     return all(failure.error != math.inf for failure in failures) and Alternatives(suite, case).ranks_equal_values()
 
 
+def _blames_gpu(runtime: Runtime, case: TestCase, error: Exception) -> bool:
+    """ONNX Runtime's CUDA provider may lack a kernel or a library. If the file is at fault, it fails on the CPU too."""
+    return devices.is_unusable(error) or ("CUDA" in runtime.provider and case.expectation is Expectation.MUST_RUN)
+
+
 def _may_raise(case: TestCase, error: Exception, constraints: Sequence[ShapeConstraint]) -> bool:
-    if is_out_of_memory(error):
+    if devices.is_out_of_memory(error) or isinstance(error, CrashError):
         return False
     declared = REFUSAL in str(error) or any(constraint.excludes(case.tensors) for constraint in constraints)
     return case.expectation is Expectation.MAY_RAISE or (declared and case.expectation is not Expectation.MUST_RUN)
@@ -158,26 +165,24 @@ class _Comparison:
         return failures
 
     def mismatched_values(self, case: TestCase, actual: Tensors, verdict: Verdict) -> list[Failure]:
-        """Compare values, and record the errors and any notes in `verdict`."""
+        """Compare values, and record the errors in `verdict`."""
         failures, alternatives = [], Alternatives(self.suite, case)
         for (name, want), got in zip(case.expected.items(), actual.values(), strict=True):
             tolerance = self.tolerance * (1 if case.ordinary is None else _EDGE_TOLERANCE_FACTOR)
             error_of = functools.partial(self._error, case, name)
             error = error_of(want, got)
             if error > tolerance and (found := alternatives.judge(name, got, tolerance, error_of, strict=self.strict)):
-                error, tolerance = found.error, found.tolerance
-                verdict.warnings += found.warnings
+                error, tolerance = found
                 if case.ordinary is None:
-                    verdict.notes += found.notes
                     verdict.tolerance = max(verdict.tolerance, tolerance)
             text = f"On {case.label}, `{name}` {_describe(case, want, error, tolerance)}."
             if error > tolerance and case.label == edge_values.PADDED_ROW and math.isfinite(error):
-                verdict.warnings.append(f"{text} Attention to nothing has no one right value, so the file was kept.")
+                notes.warn(f"{text} Attention to nothing has no one right value, so the file was kept.")
                 continue
             if error > tolerance:
                 failures.append(Failure(text, case, error))
             elif case.ordinary is None and compare.has_nan({name: want}):
-                verdict.notes.append(f"`{name}` holds NaN in the model, and in the same places in the file.")
+                notes.note(f"`{name}` holds NaN in the model, and in the same places in the file.")
             if want.numel() and (case.ordinary is None or error > tolerance):
                 verdict.errors[name] = max(error, verdict.errors.get(name, 0.0))
         return failures
@@ -216,7 +221,7 @@ def _describe(case: TestCase, want: Tensor, error: float, tolerance: float) -> s
 def _unchecked(suite: TestSuite, verdict: Verdict) -> list[Failure]:
     """A file fails if no value was compared, or if its constraints leave a dynamic axis with one size."""
     if not verdict.errors:
-        return [Failure("Every output was empty on every check, so nothing was compared. Give `check_inputs`.")]
+        return [Failure(NOTHING_COMPARED)]
     passed = [suite.axes.sizes(case.tensors) for case in verdict.passed]
     raised = {case: suite.axes.sizes(case.tensors) for case in verdict.raised}
     failures = []

@@ -9,7 +9,7 @@ import torch
 
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import compare
+from lightning_forge.exporter import compare, diagnostics, notes
 from lightning_forge.exporter.inputs import edge_values, synthetic
 from lightning_forge.exporter.inputs.axes import DynamicAxes, Group, explicit, resized
 from lightning_forge.exporter.inputs.axis_inference import AxisInference, InferredAxes
@@ -17,8 +17,9 @@ from lightning_forge.exporter.inputs.examples import Examples
 from lightning_forge.exporter.model import precision
 from lightning_forge.exporter.model.interface import Interface, Tensors
 from lightning_forge.exporter.model.reference import ReferenceModel
+from lightning_forge.exporter.notes import Notes
 from lightning_forge.exporter.settings import ExportSettings
-from lightning_forge.exporter.verification import determinism
+from lightning_forge.exporter.verification import determinism, fast_path
 from lightning_forge.exporter.verification.cases import CaseMaker, Expectation, TestCase
 
 # A real batch is cut to as many rows as keep its inputs and outputs within this.
@@ -31,7 +32,7 @@ _MAX_REAL_BATCHES = 4
 _FEW_AXES = 4
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class TestSuite:
     """The dynamic axes and the test cases of one exported method.
 
@@ -42,8 +43,7 @@ class TestSuite:
         repeated: The case that is run twice, and timed.
         real_inputs: Every batch that is real data, whole: from the run, or else the example and `check_inputs`.
         trace_inputs: The inputs to trace with, in which no dynamic axis has size 1.
-        notes: For the report.
-        warnings: Notes that the user should not miss.
+        notes: What making the cases showed, for the report of a file that passes them.
     """
 
     maker: CaseMaker
@@ -53,8 +53,7 @@ class TestSuite:
     real_inputs: tuple[Tensors, ...]
     trace_inputs: Tensors
     eager_latency_ms: float
-    notes: tuple[str, ...]
-    warnings: tuple[str, ...]
+    notes: Notes = dataclasses.field(default_factory=Notes)
 
     @property
     def reference(self) -> ReferenceModel:
@@ -73,83 +72,70 @@ class TestSuite:
 
 
 def build_suite(
-    reference: ReferenceModel, examples: Examples, settings: ExportSettings, *, guess_lengths: bool
+    reference: ReferenceModel, examples: Examples, settings: ExportSettings, varied: Group = (), *, guess_lengths: bool
 ) -> TestSuite:
-    """Run the model to make its test cases, inside `reference.ready()`."""
+    """Run the model to make its test cases, inside `reference.ready()`. The axes `varied` are known to vary."""
     interface, is_explicit = examples.interface, not isinstance(settings.dynamic, str)
     is_heavy = sum(weight.numel() for weight in interface.target.owner.parameters()) > _HEAVY_WEIGHTS
-    example, notes = _example(reference, interface)
+    example = _example(reference, interface)
     given = [_required(reference, interface, f"check_inputs[{n}]", call) for n, call in enumerate(examples.checks)]
-    calls = [example.tensors, *examples.checks, *map(examples.tensors_of, examples.real)]
+    calls = [example.tensors, *examples.checks, *examples.real]
+    reference.errors.clear()
     if is_explicit:
         inferred = InferredAxes(explicit(interface, calls, settings.dynamic))
     else:
         inference = AxisInference(reference, interface, calls, example.expected)
-        inferred = inference.infer(examples.varied, guess_lengths=guess_lengths)
+        inferred = inference.infer(varied, guess_lengths=guess_lengths)
 
+    cause = _quoted(reference.errors)
     maker = CaseMaker(reference, interface, inferred.axes, example)
     maker = dataclasses.replace(maker, example=_affordable(maker, example))
+    reference.errors.clear()
     cases = [maker.example, *given, *_real_batches(maker, examples, is_heavy)]
-    maker, varied = _other_values(maker)
-    cases += filter(None, [varied, *_other_batch_sizes(maker, [*cases, *filter(None, [varied])], inferred, is_heavy)])
-    varied = varied or maker.example
-    repeated = next((case for case in cases if is_heavy and case.label == f"{maker.axes.batch} 1"), varied)
+    maker, other = _other_values(maker)
+    cases += filter(None, [other, *_other_batch_sizes(maker, [*cases, *filter(None, [other])], inferred, is_heavy)])
+    other = other or maker.example
+    repeated = next((case for case in cases if is_heavy and case.label == f"{maker.axes.batch} 1"), other)
     cases += _other_sizes(maker, cases)
     if negated := synthetic.negated(repeated.tensors):
         cases += filter(None, [maker.first("negated values", [negated], Expectation.RUNS_WITHIN_CONSTRAINTS)])
-    notes += _untested_axes(maker, cases, is_explicit)
+    _check_axes_were_tested(maker, cases, is_explicit)
     cases += _distinct_sizes(maker, cases)
     trace_case = min(cases, key=lambda case: (_flaws(maker.axes, case), is_heavy * _rows(maker.axes, case.tensors)))
     latency = determinism.check(reference, interface, repeated, cases)
-    edge_cases = tuple(_edge_cases(maker, repeated, varied, settings.file_dtype))
+    edge_cases = tuple(_edge_cases(maker, repeated, other, settings.file_dtype))
 
-    notes += [*examples.notes, *_axis_notes(inferred)]
+    fast_path.check(reference, interface, [*cases, *edge_cases])
+    _note_axes(inferred)
     real = [call for call in calls[0 if examples.captured or not examples.real else 1 :] if _fits(maker, call)]
-    warnings = [*examples.warnings, *reference.warnings]
-    if reference.skipped:
-        warnings.append(
-            f"{len(reference.skipped)} of the test inputs ran out of memory too, so the file was not checked on them. "
-            "Run `lightning-forge verify` on a larger machine."
-        )
     if not is_explicit and not any(axis == 0 for _, axis in maker.axes.names) and maker.axes.batch is None:
-        warnings.append(
-            f"{interface.target} runs at no other batch size than the example's, so the file's is fixed. "
+        notes.warn(
+            f"{interface.target} runs at no other batch size than the example's{cause}, so the file's is fixed. "
             "Pass `dynamic=False` if that is intended."
         )
-    return TestSuite(
-        maker,
-        tuple(cases),
-        edge_cases,
-        repeated,
-        tuple(real or calls[:1]),
-        trace_case.tensors,
-        latency,
-        tuple(notes),
-        tuple(warnings),
-    )
+    return TestSuite(maker, tuple(cases), edge_cases, repeated, tuple(real or calls[:1]), trace_case.tensors, latency)
 
 
-def _example(reference: ReferenceModel, interface: Interface) -> tuple[TestCase, list[str]]:
-    """The example as a test case, with notes on it."""
-    generator, notes, left_out = torch.Generator().manual_seed(0), list[str](), list[str]()
+def _example(reference: ReferenceModel, interface: Interface) -> TestCase:
+    generator = torch.Generator().manual_seed(0)
     tensors = synthetic.without_garbage(interface.tensors, generator, strict=False)
-    case = _required(reference, interface, "the example", tensors, left_out)
+    case = _required(reference, interface, "the example", tensors)
     if compare.has_nan(case.expected):  # as normalizing an example of zeros gives
         tensors = synthetic.without_garbage(tensors, generator, strict=True)
         case = _required(reference, interface, "the example", tensors)
     if reference.accuracy in precision.HALF:
-        notes.append(f"The model did not run in float32, so the reference is in {reference.accuracy}.")
+        notes.note(f"The model did not run in float32, so the reference is in {reference.accuracy}.")
     if any(tensor is not interface.tensors[name] for name, tensor in tensors.items()):
-        notes.append("The example's values are placeholders, so random ones were used instead.")
-    if left_out:
-        notes.append(f"Non-tensor outputs were not exported: {listing(left_out, 5)}.")
-    return case, notes
+        notes.note("The example's values are placeholders, so random ones were used instead.")
+    return case
 
 
-def _required(
-    reference: ReferenceModel, interface: Interface, label: str, tensors: Tensors, left_out: list[str] | None = None
-) -> TestCase:
-    return TestCase(label, tensors, reference.require(interface, tensors, label, left_out), Expectation.MUST_RUN)
+def _required(reference: ReferenceModel, interface: Interface, label: str, tensors: Tensors) -> TestCase:
+    return TestCase(label, tensors, reference.require(interface, tensors, label), Expectation.MUST_RUN)
+
+
+def _quoted(errors: list[str]) -> str:
+    return f" (it raised {diagnostics.without_folders(errors[0])})" if errors else ""
 
 
 def _rows(axes: DynamicAxes, tensors: Tensors) -> int:
@@ -179,31 +165,21 @@ def _fits(maker: CaseMaker, tensors: Tensors) -> bool:
 
 
 def _real_batches(maker: CaseMaker, examples: Examples, is_heavy: bool) -> Iterator[TestCase]:
-    for number, call in enumerate(examples.real[: _MAX_REAL_BATCHES - examples.captured], 1):
-        label, tensors = f"real batch {number}", examples.tensors_of(call)
+    """The first few real calls, and each later one of evaluation that has new sizes."""
+    seen = [maker.axes.sizes(examples.interface.tensors)]
+    for number, tensors in enumerate(examples.real, 1):
+        label, sizes = f"real batch {number}", maker.axes.sizes(tensors)
         if not _fits(maker, tensors):
-            continue
-        if examples.captured:
-            _refuse_varying_constants(maker.reference, maker.interface, call, tensors)
-        if is_heavy and (fewer := _with_rows(maker, f"{_FEW_ROWS} rows of {label}", tensors, _FEW_ROWS)):
-            yield fewer
-        elif (expected := maker.reference.attempt(maker.interface, tensors)) is not None:
-            yield _affordable(maker, TestCase(label, tensors, expected, Expectation.MUST_RUN))
-
-
-def _refuse_varying_constants(reference: ReferenceModel, traced: Interface, call: Interface, tensors: Tensors) -> None:
-    """A Python number is a constant in the file, which is wrong if it differs between batches and matters."""
-    ours, theirs = traced.constants(), call.constants()
-    names = [name for name in ours if repr(theirs.get(name, ours[name])) != repr(ours[name])]
-    if not names or call.names != traced.names or (own := reference.attempt(call, call.tensors)) is None:
-        return
-    expected = reference.attempt(traced, tensors)
-    if expected is None or not compare.agree(own, list(expected.values()), compare.TOLERANCES[reference.accuracy]):
-        raise ExportError(
-            f"The argument `{names[0]}` of {traced.target} changes between batches and changes the result, but it is "
-            "no tensor, so the file would hold one value of it for ever. Pass it as a tensor, or give `inputs=` with "
-            "the value to keep."
-        )
+            if number <= examples.evaluated:
+                notes.note("Evaluation has batches of sizes that `dynamic=` does not allow.")
+        elif number <= _MAX_REAL_BATCHES - examples.captured or (number <= examples.evaluated and sizes not in seen):
+            seen.append(sizes)
+            if is_heavy and (fewer := _with_rows(maker, f"{_FEW_ROWS} rows of {label}", tensors, _FEW_ROWS)):
+                yield fewer
+            elif (expected := maker.reference.attempt(maker.interface, tensors)) is not None:
+                yield _affordable(maker, TestCase(label, tensors, expected, Expectation.MUST_RUN))
+            else:
+                notes.skip(label, maker.reference.errors[-1])
 
 
 def _other_values(maker: CaseMaker) -> tuple[CaseMaker, TestCase | None]:
@@ -274,23 +250,24 @@ def _stuck(maker: CaseMaker, cases: list[TestCase]) -> list[str]:
     return [name for name, size in example.items() if all(sizes[name] == size for sizes in seen)]
 
 
-def _untested_axes(maker: CaseMaker, cases: list[TestCase], is_explicit: bool) -> Iterator[str]:
+def _check_axes_were_tested(maker: CaseMaker, cases: list[TestCase], is_explicit: bool) -> None:
     """Note each dynamic axis that the model took at one size only. If the user listed it, raise."""
     for name in _stuck(maker, cases):
         size, listed = maker.axes.sizes(maker.example.tensors)[name], _described(maker.axes.groups[name])
         if is_explicit:
             raise ExportError(
-                f"`dynamic` frees {listed}, but {maker.interface.target} ran at no other size than {size}. "
-                "Free the axes that must match it too, give `check_inputs` of another size, or leave it fixed."
+                f"`dynamic` frees {listed}, but {maker.interface.target} ran at no other size than {size}"
+                f"{_quoted(maker.reference.errors)}. Free the axes that must match it too, give `check_inputs` of "
+                "another size, or leave it fixed."
             )
-        yield f"No check had another size than {size} on {listed}."
+        notes.note(f"No check had another size than {size} on {listed}.")
 
 
-def _axis_notes(inferred: InferredAxes) -> Iterator[str]:
+def _note_axes(inferred: InferredAxes) -> None:
     if guessed := [slot for name in inferred.axes.guessed for slot in inferred.axes.groups[name]]:
-        yield f"Made dynamic because the model accepts other lengths there: {_described(guessed)}."
+        notes.note(f"Made dynamic because the model accepts other lengths there: {_described(guessed)}.")
     if inferred.flexible:
-        yield (
+        notes.note(
             f"Fixed at the example's size, although the model accepts others: {_described(inferred.flexible)}. "
             "`dynamic=` can change that."
         )
@@ -324,9 +301,13 @@ def _edge_cases(maker: CaseMaker, cheapest: TestCase, varied: TestCase, dtype: t
             guard: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
             if kind.label == edge_values.LARGE_INTEGERS:
                 guard = edge_values.IntegersStayIntegers()  # type: ignore[no-untyped-call]
-            for tensors in kind.candidates if (kind.label == edge_values.PADDED_ROW) == is_padding else ():
+            if (kind.label == edge_values.PADDED_ROW) != is_padding or not kind.candidates:
+                continue
+            for tensors in kind.candidates:
                 with guard:
                     expected = maker.reference.attempt(maker.interface, tensors)
                 if expected is not None:
                     yield TestCase(kind.label, tensors, expected, Expectation.MAY_RAISE, ordinary)
                     break
+            else:
+                notes.skip(kind.label, maker.reference.errors[-1])

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from lightning_forge import ExportError, ForgeWarning, export_model
-from lightning_forge.exporter import ExportRequest, ExportSettings, run_export
+from lightning_forge.exporter import ExportRequest, ExportSettings, Run, run_export
 from lightning_forge.exporter.runtimes import onnx_runtime
 from tests.exporter.models import rows
 
@@ -40,7 +40,7 @@ def test_a_provider_that_fails_when_it_runs_is_blamed(provider, fails_on):
 
     provider(before_run)
     assert ("cuDNN is unavailable" in (onnx_runtime.device_problem(CUDA) or "")) == (fails_on == "x")
-    request = ExportRequest(nn.Linear(6, 2), ("m.onnx",), ExportSettings(), inputs=rows(), run_device=CUDA)
+    request = ExportRequest(nn.Linear(6, 2), ("m.onnx",), ExportSettings(), inputs=rows(), run=Run(device=CUDA))
     with pytest.warns(ForgeWarning, match="on the CPU, not on cuda:0.*cuDNN is unavailable"):
         (report,) = run_export(request)
     assert (report.passed, report.device) == (True, "cpu")

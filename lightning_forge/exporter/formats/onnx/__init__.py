@@ -3,6 +3,7 @@
 import dataclasses
 
 from lightning_forge.common.names import listing
+from lightning_forge.exporter import notes
 from lightning_forge.exporter.formats.base import Artifact
 from lightning_forge.exporter.formats.onnx import legacy, program, storage, translation
 from lightning_forge.exporter.formats.onnx.divergence import first_divergence
@@ -26,8 +27,7 @@ def convert(traced: Traced) -> Traced:
             traced, program=translated, constraints=source.constraints(), output_paths=source.output_paths()
         )
     if unread := program.unread_fields(traced):
-        note = f"These inputs are never read, and need not be fed: {listing(unread)}."
-        traced = dataclasses.replace(traced, notes=(*traced.notes, note))
+        notes.note(f"These inputs are never read, and need not be fed: {listing(unread)}.")
     return traced
 
 

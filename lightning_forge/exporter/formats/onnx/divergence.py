@@ -1,5 +1,6 @@
 """Finding the first operator at which ONNX Runtime departs from PyTorch."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -27,8 +28,10 @@ def first_divergence(request: TraceRequest, tensors: Tensors, tolerance: float) 
     nodes = {node.name: node for node in program.graph.nodes if isinstance(node.meta.get("val"), Tensor)}
     graph.outputs[:] = [value for node in graph for value in node.outputs if value.name in nodes]
     inputs = dict(zip([node.name for node in torch_export.user_inputs(program)], tensors.values(), strict=True))
-    session = onnx_runtime.load(ir.to_proto(translated.model).SerializeToString(), devices.CPU)
-    actual = session.run(request.interface, inputs, dtype)
+    with contextlib.closing(
+        onnx_runtime.load(ir.to_proto(translated.model).SerializeToString(), devices.CPU)
+    ) as session:
+        actual = session.run(request.interface, inputs, dtype)
 
     state = {**program.state_dict, **program.constants}
     given = dict(zip(inputs, copy_to(inputs, devices.CPU, dtype), strict=True))

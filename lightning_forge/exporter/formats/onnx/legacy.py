@@ -18,7 +18,7 @@ from onnxscript import ir
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_forge.common import sandbox, trees
+from lightning_forge.common import trees
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import _torch, devices, diagnostics
 from lightning_forge.exporter.formats.onnx.operators import floats, integers
@@ -26,8 +26,9 @@ from lightning_forge.exporter.formats.onnx.program import OnnxProgram
 from lightning_forge.exporter.model.interface import Tensors, copy_to
 from lightning_forge.exporter.runtimes.onnx_runtime import OnnxSession, load
 from lightning_forge.exporter.tracing import jit
-from lightning_forge.exporter.tracing.base import NeedsWeightsError, Traced, Tracer, TraceRequest, skipped_assertions
+from lightning_forge.exporter.tracing.base import Traced, Tracer, TraceRequest, note_skipped_assertions
 from lightning_forge.exporter.tracing.constraints import ShapeConstraint
+from lightning_forge.exporter.tracing.errors import NeedsWeightsError, ValueBranchError
 from lightning_forge.exporter.tracing.watcher import ON_VALUES, Watcher
 
 # This exporter takes no decompositions, so those that apply to it are called in the place of torch's functions.
@@ -47,13 +48,7 @@ _log = logging.getLogger(__name__)
 def _trace(request: TraceRequest) -> Traced:
     if request.fake:
         raise NeedsWeightsError("The TorchScript-based ONNX exporter was not tried, which needs the weights.")
-    try:
-        return _export(request, lenient=False)
-    except ExportError as error:
-        if error.__cause__ is not None:  # the exporter failed, and not the watcher
-            raise
-        _log.debug("Exporting again, with conditions on integer inputs.", exc_info=True)
-    return _export(request, lenient=True)
+    return _export(request, lenient=False)
 
 
 def _export(request: TraceRequest, *, lenient: bool) -> Traced:
@@ -62,17 +57,21 @@ def _export(request: TraceRequest, *, lenient: bool) -> Traced:
     dynamic_axes: dict[str, dict[int, str]] = {}
     for (name, axis), label in request.axes.names.items():
         dynamic_axes.setdefault(f"input.{name}", {})[axis] = label
-    with request.portable(devices.CPU) as swaps, sandbox.preserved(request.module), _torch.no_onnx_log():
-        flat, file = _Flat(request, lenient), io.BytesIO()
+    with request.portable(devices.CPU) as (replica, swaps), _torch.no_onnx_log():
+        flat, file = _Flat(request, replica.module, lenient), io.BytesIO()
         options: dict[str, Any] = {
             "input_names": names,
             "dynamic_axes": dynamic_axes,
             "opset_version": request.settings.opset,
         }
         try:
-            torch.onnx.export(flat, tuple(tensors), file, dynamo=False, **options)  # type: ignore[arg-type]
-        except ExportError:
-            raise
+            with replica.guard:
+                torch.onnx.export(flat, tuple(tensors), file, dynamo=False, **options)  # type: ignore[arg-type]
+        except ExportError as error:
+            if lenient or not isinstance(error, ValueBranchError) or not flat.watcher.reads_integers:
+                raise
+            _log.debug("Exporting again, with conditions on integer inputs.", exc_info=True)
+            return _export(request, lenient=True)
         except Exception as error:
             where = diagnostics.at(diagnostics.origin(error))
             raise ExportError(
@@ -86,14 +85,19 @@ def _export(request: TraceRequest, *, lenient: bool) -> Traced:
     _declare_signature(graph, dict(zip(names, tensors, strict=True)))
     constraints = [
         ShapeConstraint(
-            text, lines, functools.partial(broken.is_broken, text), text.startswith(ON_VALUES), condition=text
+            text,
+            lines,
+            functools.partial(broken.is_broken, text),
+            is_branch=text not in flat.watcher.formatted,
+            is_unbounded=text.startswith(ON_VALUES),
+            condition=text,
         )
         for text, lines in flat.watcher.branches.items()
         if broken is not None
     ]
-    notes = skipped_assertions(flat.watcher.skipped)
+    note_skipped_assertions(flat.watcher.skipped)
     program = OnnxProgram(model, flat.outputs, conditions)
-    return Traced(request, program, constraints, swaps, notes, flat.watcher.frozen, output_paths=flat.paths)
+    return Traced(request, program, constraints, swaps, flat.watcher.frozen, output_paths=flat.paths)
 
 
 TRACER = Tracer("torch.onnx.export (TorchScript)", _trace)
@@ -102,14 +106,14 @@ TRACER = Tracer("torch.onnx.export (TorchScript)", _trace)
 class _Flat(nn.Module):
     """The model, from its input tensors to its output tensors, followed by one boolean for each condition on sizes."""
 
-    def __init__(self, request: TraceRequest, lenient: bool) -> None:
+    def __init__(self, request: TraceRequest, module: nn.Module, lenient: bool) -> None:
         super().__init__()
         self.interface, self.watcher, self.training = (
             request.interface,
             Watcher(request, self._collect, lenient=lenient),
             False,
         )
-        self.wrapper = request.interface.wrap(request.module, self.watcher.watching, lambda result: result)
+        self.wrapper = request.interface.wrap(module, self.watcher.watching, lambda result: result)
         self.outputs: list[str] = []
         self.paths: list[trees.Path] = []
         self.conditions: dict[str, Tensor] = {}

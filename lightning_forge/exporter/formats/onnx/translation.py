@@ -10,11 +10,9 @@ from torch.export import ExportedProgram
 
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import _torch, diagnostics
-from lightning_forge.exporter.formats.onnx import decoding, operators, optimizer
+from lightning_forge.exporter.formats.onnx import decoding, operators, optimizer, sizes
 from lightning_forge.exporter.tracing import torch_export
 from lightning_forge.exporter.tracing.base import TraceRequest
-
-aten = torch.ops.aten
 
 
 def translate(program: ExportedProgram, request: TraceRequest) -> ir.Model:
@@ -45,7 +43,6 @@ def to_onnx(
 ) -> torch.onnx.ONNXProgram:
     """Run torch's ONNX exporter with our decompositions, and without its optimizer. This modifies `program`."""
     for module in torch_export.graphs_of(program):
-        _reshape_after_attention(module)
         for node in module.graph.find_nodes(op="call_function", target=torch.sym_sqrt):  # which has no translation
             node.target, node.args = operator.pow, (node.args[0], 0.5)
         module.recompile()
@@ -56,6 +53,7 @@ def to_onnx(
         translated = torch.onnx.export(program, opset_version=opset, optimize=False, verbose=False)
     assert translated is not None
     _restore_doubles(translated.model.graph)
+    sizes.compute_in_float64(translated.model.graph)
     return translated
 
 
@@ -72,16 +70,6 @@ def _restore_doubles(graph: ir.Graph) -> None:
             if (value := rounded.get(constant.numpy().item())) is not None:
                 cast.prepend(exact := ir.node("Constant", [], {"value": ir.tensor(value, ir.DataType.DOUBLE)}))
                 cast.replace_input_with(0, exact.outputs[0])
-
-
-def _reshape_after_attention(module: fx.GraphModule) -> None:
-    """A trace drops a `contiguous` that does nothing, but attention may have other strides once it is decomposed."""
-    for view in module.graph.find_nodes(op="call_function", target=aten.view.default):
-        source = view.all_input_nodes[0]
-        while source.target in (aten.permute.default, aten.transpose.int):
-            source = source.all_input_nodes[0]
-        if source.target is aten.scaled_dot_product_attention.default:
-            view.target = aten.reshape.default
 
 
 def _origin(error: BaseException) -> tuple[diagnostics.SourceLocation, ...]:

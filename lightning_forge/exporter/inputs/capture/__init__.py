@@ -1,7 +1,6 @@
-"""Finding a model's example inputs in the batches that it trains on."""
+"""Finding what to export, and with which inputs, in the calls that a run's steps make."""
 
-from lightning_forge.exporter.inputs.capture.infer import Captured, StepError, has_example, needs_batches, observe
-from lightning_forge.exporter.inputs.capture.recording import CallRecorder
-from lightning_forge.exporter.inputs.capture.sampling import BatchFilter, Sample
+from lightning_forge.exporter.inputs.capture.infer import StepError, has_example, needs_batches, observe
+from lightning_forge.exporter.inputs.capture.samples import Run, Sample, Source
 
-__all__ = ["BatchFilter", "CallRecorder", "Captured", "Sample", "StepError", "has_example", "needs_batches", "observe"]
+__all__ = ["Run", "Sample", "Source", "StepError", "has_example", "needs_batches", "observe"]

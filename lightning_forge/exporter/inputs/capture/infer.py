@@ -1,42 +1,43 @@
 """From a run's samples to what is exported, and the calls to trace and verify it with."""
 
+import contextlib
 import dataclasses
+import functools
 import inspect
-import logging
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import nn
 
 from lightning_forge.common import trees
+from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import devices
+from lightning_forge.exporter import devices, diagnostics, notes
 from lightning_forge.exporter.calls import Call, Observed, positional_parameters
+from lightning_forge.exporter.inputs.capture import forms, processing
 from lightning_forge.exporter.inputs.capture.labels import without_labels
-from lightning_forge.exporter.inputs.capture.processing import left_out_processing
-from lightning_forge.exporter.inputs.capture.recording import CallRecorder, MethodPath
-from lightning_forge.exporter.inputs.capture.replay import Replayer, is_device_error, replayers, with_data
-from lightning_forge.exporter.inputs.capture.sampling import Sample
-from lightning_forge.exporter.model.borrowing import eager_inference
-from lightning_forge.exporter.model.memory import is_out_of_memory
-from lightning_forge.exporter.model.targets import Target, resolve_targets
+from lightning_forge.exporter.inputs.capture.recording import CallRecorder, MethodPath, methods_of
+from lightning_forge.exporter.inputs.capture.replay import Replay
+from lightning_forge.exporter.inputs.capture.samples import PREDICTION, TRAINING, VALIDATION, Run, Sample
+from lightning_forge.exporter.model import precision
+from lightning_forge.exporter.model.interface import Interface
+from lightning_forge.exporter.model.reference import ExampleError, ReferenceModel
+from lightning_forge.exporter.model.targets import Target, resolve_method, resolve_targets
 from lightning_forge.exporter.settings import ExportSettings
-
-logger = logging.getLogger(__name__)
 
 _GIVE_INPUTS = "Give an example call with `inputs=`, or set the module's `example_input_array`."
 
 
-class StepError(ExportError):
-    """The inputs were not found, perhaps only because a step or a call could not be replayed."""
+class StepError(ExampleError):
+    """The steps that were seen do not show what to export, or with which inputs."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Captured:
-    """The settings, with `method` set if the steps decided it, and the calls of each target by its key."""
+class Observation:
+    """The model as it is evaluated, the settings with any `method` that the steps decided, and each target's calls."""
 
+    module: nn.Module
     settings: ExportSettings
-    observed: dict[str, Observed]
+    observed: Mapping[str, Observed]
 
 
 def has_example(module: nn.Module, inputs: object) -> bool:
@@ -45,127 +46,238 @@ def has_example(module: nn.Module, inputs: object) -> bool:
 
 
 def needs_batches(module: nn.Module, settings: ExportSettings, inputs: object) -> bool:
-    """Whether only the steps can show what is exported, or with which inputs. A wrong name raises `ValueError`."""
-    return not resolve_targets(module, settings) or not has_example(module, inputs)
+    """Whether the export needs a run's data: for int8, or to find its method or inputs. May raise `ValueError`."""
+    if settings.generate:
+        return False
+    return bool(settings.quantize) or not resolve_targets(module, settings) or not has_example(module, inputs)
 
 
-def observe(
-    module: nn.Module,
-    settings: ExportSettings,
-    samples: Sequence[Sample],
-    *,
-    required: bool = True,
-    run_device: torch.device | None = None,
-) -> Captured:
-    """Find the calls of each target. Raises `ExportError` where there is no target, or no call that is `required`.
-
-    Replays run on `run_device`, and again on the CPU if the device or its memory got in their way.
-    """
-    ordered = sorted(samples, key=lambda sample: not sample.is_training)
-    results: list[Captured] = []
-    failures: list[Exception] = []
-    with eager_inference(module) as plain:
-        for replayer in replayers(plain, settings.swaps, run_device):
-            try:
-                with replayer.placed():
-                    results.append(_capture(replayer, settings, ordered, required))
-            except (StepError, torch.OutOfMemoryError) as error:
-                logger.debug("No inputs were found on %s.", replayer.device, exc_info=True)
-                failures.append(error)
-                replayer.errors.append(error)
-            if replayer.device != devices.CPU:
-                devices.release(replayer.device)
-            if not any(map(is_device_error, replayer.errors)):
-                break
-    if not results:
-        raise min(failures, key=is_out_of_memory)
-    return min(reversed(results), key=lambda result: sum(len(found.warnings) for found in result.observed.values()))
+def observe(reference: ReferenceModel, settings: ExportSettings, inputs: object, run: Run) -> Observation:
+    """Find the targets and their calls, inside `reference.ready()`."""
+    steps = _Steps(reference, run, resolve_targets(reference.module, settings))
+    if settings.method is None and not settings.submodules and (method := _scored_child(steps)):
+        settings = dataclasses.replace(settings, method=method)
+        steps.aim_at(resolve_targets(reference.module, settings))
+    found = [(target, steps.first_calling(target)) for target in steps.targets]
+    module = steps.evaluated_model(is_chosen=inputs is not None)
+    evaluated = dataclasses.replace(reference, module=module)
+    with evaluated.ready() if module is not reference.module else contextlib.nullcontext():
+        observed = {target.key: _observed(evaluated, steps, target, samples, inputs) for target, samples in found}
+    return Observation(module, settings, observed)
 
 
-def _capture(replayer: Replayer, settings: ExportSettings, samples: Sequence[Sample], required: bool) -> Captured:
-    targets = resolve_targets(replayer.module, settings)
-    samples = _with_calls(replayer, samples, targets)
-    shared_notes = []
-    if not targets:
-        settings = dataclasses.replace(settings, method=_only_child(replayer, samples))
-        targets = resolve_targets(replayer.module, settings)
-        shared_notes = [f"There is no `forward`, so `{settings.method}`, the child that the steps call, was exported."]
-    observed = {}
-    for target in targets:
-        where, notes, warnings = MethodPath.of(target), list(shared_notes), list[str]()
-        calls = [sample.calls[where] for sample in samples if where in sample.calls]
-        if not calls and required:
-            origin, calls = _guessed_calls(replayer, target, samples)
-            notes.append(f"The steps never call {target}, so its inputs were taken from {origin}.")
-        if not calls:
-            continue
-        if shared_notes or not target.owner_name:  # a submodule that the user names is known to be only a part
-            more, warnings = left_out_processing(replayer, target, samples)
-            notes += more
-        found = without_labels(replayer, target, calls)
-        # With an example of the user's, these calls decide nothing about the inputs.
-        labels = found if required else Observed(())
-        observed[target.key] = _summary(found.calls, (*notes, *labels.notes), (*warnings, *labels.warnings))
-    return Captured(settings, observed)
+class _Steps:
+    """What each step does with the run's batches: replayed on the finished model, or else as it was recorded."""
+
+    def __init__(self, reference: ReferenceModel, run: Run, targets: list[Target]) -> None:
+        self.reference, self.run, self.targets = reference, run, targets
+        self.replays: dict[str, Replay] = {}
+        self._samples: dict[str, list[Sample]] = {}
+        self._validated: nn.Module | None = None
+        if run.start_validation is not None:
+            replica = reference.replica()
+            with reference.running(replica.guard):
+                run.start_validation(replica.module)
+            self._validated = replica.module
+
+    def aim_at(self, targets: list[Target]) -> None:
+        """Follow other targets from here on."""
+        self.targets, self.replays, self._samples = targets, {}, {}
+
+    def __getitem__(self, step: str) -> list[Sample]:
+        if step not in self._samples:
+            self._samples[step] = self._play(step)
+        return self._samples[step]
+
+    def first_calling(self, target: Target) -> list[Sample]:
+        """Return the samples of the first step that calls `target`: validation, prediction, and only then training."""
+        for step in (VALIDATION, PREDICTION, TRAINING) if target.function is None else ():
+            if samples := [sample for sample in self[step] if sample.calls_of(MethodPath.of(target))]:
+                return samples
+        return []
+
+    def evaluated_model(self, *, is_chosen: bool) -> nn.Module:
+        """Return the model in the state in which evaluation calls it."""
+        replay = next(
+            (each for step in (VALIDATION, PREDICTION) if (each := self.replays.get(step)) and each.has_called), None
+        )
+        if replay and replay.conflicts:
+            weights = self.reference.module.state_dict().keys()
+            problem = f"Evaluation calls {self.targets[0]} in several states, which differ in `{replay.conflicts[0]}`."
+            if not is_chosen and not any(name in weights for name in replay.conflicts):
+                raise ExportError(f"{problem} Give `method=` a function that sets the state to keep, or `inputs=`.")
+            notes.warn(f"{problem} The file has that of the first call.")
+        module = replay.state if replay and replay.state is not None else self._validated
+        return self.reference.module if module is None else precision.placed(module, devices.CPU).module
+
+    def _play(self, step: str) -> list[Sample]:
+        run, own = self.run, [sample for sample in self.run.samples if sample.step == step]
+        module = self._validated if step == VALIDATION and self._validated is not None else self.reference.copies[-1]
+        new_replay = functools.partial(Replay, self.reference, module, list(map(MethodPath.of, self.targets)))
+        is_recorded = any(sample.counts for sample in own)
+        if run.replay is not None and step in run.steps and not (step == TRAINING and is_recorded):
+            replay = self.replays[step] = new_replay()
+            for batches in [own] if own else _borrowed_batches(step, run.samples):
+                played = [replay.run(x, functools.partial(_call_step, run, x)) for x in batches]
+                if any(sample.counts for sample in played) and not (replay.errors and is_recorded):
+                    return played
+            if replay.errors and is_recorded:
+                cause = diagnostics.without_folders(diagnostics.summary(replay.errors[0]))
+                notes.note(f"`{step}` raised when it was run again ({cause}), so its calls are those of the run.")
+        return list(map(new_replay().inside, own))
 
 
-def _with_calls(replayer: Replayer, samples: Sequence[Sample], targets: list[Target]) -> list[Sample]:
-    """Replay the steps that were not recorded, each only as far as it makes calls of interest."""
-    calls_by_source: dict[str, set[MethodPath]] = {}
-    complete = []
-    for sample in samples:
-        if not sample.calls:
-            until = calls_by_source.get(sample.source) or set(map(MethodPath.of, targets))
-            recorder = CallRecorder(replayer.module, targets, until)
-            with replayer.attempt():  # in eval mode and without gradients, a step need not get to its end
-                recorder.start()
-                replayer.run_step(sample.step, sample.batch)
-            sample = dataclasses.replace(sample, calls={key: with_data(call) for key, call in recorder.calls.items()})
-        calls_by_source.setdefault(sample.source, set(sample.calls))
-        complete.append(sample)
-    return complete
+def _call_step(run: Run, sample: Sample, module: nn.Module, batch: object) -> None:
+    assert run.replay is not None
+    run.replay(sample.step, module, batch, sample.index)
 
 
-def _only_child(replayer: Replayer, samples: Sequence[Sample]) -> str:
-    """Return the path of the one child with weights that the steps call."""
-    module = replayer.module
-    paths = dict.fromkeys(key.path for sample in samples if sample.source == samples[0].source for key in sample.calls)
-    called = [path for path in paths if next(module.get_submodule(path).parameters(), None) is not None]
-    if len(called) == 1:
-        return called[0]
-    problem = f"{type(module).__name__} has no `forward`, and"
-    if called:
+def _borrowed_batches(step: str, samples: Sequence[Sample]) -> list[list[Sample]]:
+    """Return another step's batches for `step`, and then their first items, as batches to predict on have no labels."""
+    lent = [sample for sample in samples if sample.step == VALIDATION] or samples
+    whole = [Sample(step, sample.batch, (sample.index[0], 0)) for sample in lent]
+    if step != PREDICTION or not all(isinstance(sample.batch.args[0], list | tuple) for sample in whole):
+        return [whole]
+    return [whole, [dataclasses.replace(sample, batch=Call(tuple(sample.batch.args[0][:1]))) for sample in whole]]
+
+
+def _observed(
+    reference: ReferenceModel, steps: _Steps, target: Target, samples: list[Sample], inputs: object
+) -> Observed:
+    where, is_needed = MethodPath.of(target), not has_example(reference.module, inputs)
+    is_evaluation = bool(samples) and samples[0].step != TRAINING
+    is_validated = bool(samples) and samples[0].step == VALIDATION
+    if steps.run.needs_validation_calls and not is_validated and (target.function or _children(steps, VALIDATION)):
         raise ExportError(
+            f"`validate=` could not put the file in the place of {target}: the validation never calls it. Export "
+            "the method that `validation_step` calls, or leave `validate` out."
+        )
+    calls = [call for sample in samples for call in sample.calls_of(where)]
+    if not calls and is_needed:
+        samples, calls = _guessed_calls(reference, steps, target)
+    if not calls:
+        return Observed()
+    if not target.key and (is_needed or is_evaluation):  # a submodule that the user names is known to be only a part
+        processing.note_preprocessing(target, samples[0], calls[0])
+        _note_prediction(steps, target)
+    recorded = [sample for sample in steps.run.samples if sample.step == TRAINING and is_evaluation]
+    others = [call for sample in recorded for call in sample.calls_of(where)]
+    if not is_needed and (inputs is not None or not is_evaluation):  # the user's example decides the form
+        return Observed(others=[*calls, *others])
+    try:
+        calls = forms.in_one_form(reference, target, without_labels(reference, target, calls))
+    except forms.VaryingArgumentError as error:
+        plainest = [min(own, key=lambda call: len(call.constants())) for x in samples if (own := x.calls_of(where))]
+        if is_evaluation or not plainest:
+            raise
+        calls = forms.in_one_form(reference, target, without_labels(reference, target, plainest))
+        notes.warn(f"The file has the form of the call with the fewest arguments in `training_step`. {error}")
+    return Observed(calls, is_evaluation, others)
+
+
+def _note_prediction(steps: _Steps, target: Target) -> None:
+    """Say what `predict_step` does around the target."""
+    where = MethodPath.of(target)
+    if where.method not in ("", PREDICTION) and (samples := [x for x in steps[PREDICTION] if x.calls_of(where)]):
+        processing.note_preprocessing(target, samples[0], samples[0].calls_of(where)[0])
+        if operation := steps.replays[PREDICTION].operation:
+            notes.note(
+                f"`predict_step` goes on to apply `{operation}` to the result of {target}, and the exported model "
+                f"does not. {processing.REMEDY}"
+            )
+
+
+def _children(steps: _Steps, step: str) -> list[str]:
+    """Return the paths of the parts with weights that a step calls itself."""
+    module = steps.reference.module
+    paths = dict.fromkeys(where.path for sample in steps[step] for where in sample.counts)
+    return [path for path in paths if next(module.get_submodule(path).parameters(), None) is not None]
+
+
+def _scored_child(steps: _Steps) -> str | None:
+    """Return the child to export if there is no `forward`, or if validation uses none of its weights."""
+    module, scored = steps.reference.module, _children(steps, VALIDATION)
+    if steps.targets:
+        if not scored or "" in scored:
+            return None
+        default, used = None, _parts_run_by(steps, steps.targets[0])
+    else:
+        trained = _children(steps, TRAINING)
+        if len(only := trained if len(trained) == 1 else scored) != 1:
+            raise _no_target(steps, trained or scored)
+        default, used = only[0], only
+
+    def weights(paths: Sequence[str]) -> list[nn.Parameter]:
+        return [weight for path in paths for weight in module.get_submodule(path).parameters()]
+
+    if not used or not scored or {*map(id, weights(used))} & {*map(id, weights(scored))}:
+        if default:
+            notes.note(f"There is no `forward`, so `{default}`, the child that the steps call, was exported.")
+        return default
+    shapes = {weight.shape for weight in weights(used)}
+    copies = [path for path in scored if {weight.shape for weight in weights([path])} == shapes] or scored
+    problem = f"`validation_step` scores `{'`, `'.join(copies)}`, and none of the weights of `{'`, `'.join(used[:4])}`."
+    if len(copies) > 1 or resolve_method(module, copies[0]) is None:
+        raise ExportError(f'{problem} Say what to export with `method=`, as in `method="{default or "forward"}"`.')
+    notes.warn(f"{problem} So `{copies[0]}` was exported. Give `method=` to choose yourself.")
+    return copies[0]
+
+
+def _parts_run_by(steps: _Steps, target: Target) -> list[str]:
+    """Return the paths of the parts with weights that a method of the model calls, or none if that is not known."""
+    reference, where, used = steps.reference, MethodPath.of(target), dict[str, None]()
+    calls = [call for sample in steps.run.samples for call in sample.calls_of(where)]
+    with notes.collected(), contextlib.suppress(StepError):
+        calls = calls or _guessed_calls(reference, steps, target)[1]
+    for call in calls[:1]:
+        replica = reference.replica()
+        parts = {part: owner for part, owner in methods_of(replica.module, ()).items() if part.path}
+        CallRecorder(parts, lambda part, _: used.update({part.path: None})).start()
+        reference.attempt(interface := Interface(target, call), interface.tensors, replica)
+    return list(used)
+
+
+def _no_target(steps: _Steps, called: list[str]) -> StepError:
+    problem = f"{type(steps.reference.module).__name__} has no `forward`, and"
+    if called:
+        return StepError(
             f"{problem} its steps call several children. Export each with `submodules={called}`, or define "
             "`forward`, or give `method=` a method, a child or a function."
         )
-    raise _failure(
-        replayer,
-        f"{problem} no step was seen to call one of its children.",
-        "Define `forward`, or say what to export with `method=` or `submodules=`.",
+    errors = [diagnostics.summary(error) for replay in steps.replays.values() for error in replay.errors]
+    cause = f" Trying a batch raised {errors[0]}." if errors else ""
+    return StepError(
+        f"{problem} no step was seen to call one of its children.{cause} Define `forward`, or say what to export with "
+        f"`method=` or `submodules=`. Its children are: {listing(list(steps.reference.module._modules)) or 'none'}."
     )
 
 
-def _guessed_calls(replayer: Replayer, target: Target, samples: Sequence[Sample]) -> tuple[str, list[Call]]:
-    """Return the first way to build a call from a sample that the target accepts, and the calls built that way."""
-    if not samples:
-        raise ExportError(f"There is no batch to take the inputs of {target} from. {_GIVE_INPUTS}")
-    options = [_candidate_calls(sample, target) for sample in samples]
-    for origin, call in options[0].items():
-        if replayer.outputs(target, call) is not None:
-            return origin, [candidates[origin] for candidates in options if origin in candidates]
-    raise _failure(replayer, f"The steps never call {target}, and it accepts nothing found in a batch.", _GIVE_INPUTS)
+def _guessed_calls(reference: ReferenceModel, steps: _Steps, target: Target) -> tuple[list[Sample], list[Call]]:
+    """Return the calls that come from the first way to build one from a sample that the target accepts."""
+    first_error = len(reference.errors)
+    for step in (VALIDATION, TRAINING):
+        samples = [sample for sample in steps[step] if sample.index[1] == steps[step][0].index[1]]
+        options = [_candidate_calls(sample, target) for sample in samples]
+        for origin, call in options[0].items() if options else ():
+            if reference.attempt(interface := Interface(target, call), interface.tensors) is not None:
+                notes.note(f"The steps never call {target}, so its inputs were taken from {origin}.")
+                return samples, [candidates[origin] for candidates in options if origin in candidates]
+    if not steps.run.samples:
+        raise ExportError(f"There is no example call of {target} to trace. {_GIVE_INPUTS}")
+    cause = "".join(f" It raised {error}." for error in reference.errors[first_error:][:1])
+    raise StepError(f"The steps never call {target}, and it accepts nothing found in a batch.{cause} {_GIVE_INPUTS}")
 
 
 def _candidate_calls(sample: Sample, target: Target) -> dict[str, Call]:
     """Return the calls that fit the target's signature, the likeliest first, by where they come from."""
     signature = target.signature()
-    found = {"the call of `forward`": sample.calls.get(MethodPath(target.owner_name))}
+    firsts = dict(reversed(sample.calls))
+    found = {"the call of `forward`": firsts.get(MethodPath(target.owner_name))}
     if not target.owner_name:
         (batch,) = sample.batch.args
         if isinstance(batch, Mapping) or (trees.is_container(batch) and not isinstance(batch, list | tuple)):
             found["the batch's fields"] = Call((), {str(key): value for key, value in trees.children(batch).items()})
-        found |= {f"the call of `{key.path}`": call for key, call in sample.calls.items() if key.path}
+        found |= {f"the call of `{key.path}`": firsts[key] for key, _ in sample.calls if key.path}
         if isinstance(batch, list | tuple):
             required = sum(parameter.default is parameter.empty for parameter in positional_parameters(signature))
             found["the batch's first items"] = Call(tuple(batch[: max(required, 1)]))
@@ -187,26 +299,3 @@ def _cut_to(call: Call, signature: inspect.Signature) -> Call | None:
     except TypeError:
         return None
     return Call(args, kwargs)
-
-
-def _failure(replayer: Replayer, problem: str, fix: str) -> ExportError:
-    if not replayer.errors:
-        return ExportError(f"{problem} {fix}")
-    cause = replayer.errors[0]
-    failure = StepError(f"{problem} Trying a batch raised {type(cause).__name__}: {cause}\n{fix}")
-    failure.__cause__ = cause
-    return failure
-
-
-def _summary(calls: Sequence[Call], notes: tuple[str, ...], warnings: tuple[str, ...]) -> Observed:
-    """Note the axes that vary, and put one call of each shape before those that repeat a shape."""
-    shapes = [{key: tensor.shape for key, tensor in call.tensors().items()} for call in calls]
-    varied: dict[str, set[int]] = {}
-    for other in (other for other in shapes if other.keys() == shapes[0].keys()):
-        for key, first in shapes[0].items():
-            if len(other[key]) == len(first) and other[key] != first:
-                varied.setdefault(key, set()).update(
-                    axis for axis, size in enumerate(first) if size != other[key][axis]
-                )
-    order = sorted(range(len(calls)), key=lambda index: shapes[index] in shapes[:index])
-    return Observed([calls[index] for index in order], varied, notes, warnings)

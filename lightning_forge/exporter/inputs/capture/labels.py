@@ -1,6 +1,7 @@
 """Leaving out of a call the optional arguments that only serve a loss. A served model is given no labels."""
 
 import copy
+import functools
 import inspect
 from collections import UserDict
 from collections.abc import Collection, Sequence
@@ -10,51 +11,56 @@ import torch
 from torch import Tensor
 
 from lightning_forge.common import trees
-from lightning_forge.exporter import diagnostics, huggingface
+from lightning_forge.common.randomness import rewound
+from lightning_forge.exporter import huggingface, notes
 from lightning_forge.exporter._torch import is_fake
-from lightning_forge.exporter.calls import Call, Observed, positional_parameters
-from lightning_forge.exporter.inputs.capture.replay import Replayer, is_device_error
+from lightning_forge.exporter.calls import Call, positional_parameters
+from lightning_forge.exporter.model.interface import Interface
+from lightning_forge.exporter.model.reference import ReferenceModel
 from lightning_forge.exporter.model.targets import Target
 
 _LABEL_NAMES = {"labels", "label", "targets", "target", "y", *huggingface.LABEL_NAMES}
 _TOLERANCE = 1e-5  # of an output's peak, for kernels that do not add in the same order each time
 
 
-def without_labels(replayer: Replayer, target: Target, calls: Sequence[Call]) -> Observed:
+def without_labels(reference: ReferenceModel, target: Target, calls: Sequence[Call]) -> Sequence[Call]:
     """Return the calls without their labels, if running the model shows that no prediction depends on those.
 
     The name of an argument only makes it a candidate.
     """
-    signature = target.signature()
-    kept = unlabelled(calls[0], signature).named_tensors(signature)
-    names = ", ".join(f"`{name}`" for name in calls[0].named_tensors(signature) if name not in kept)
+    signature, fullest = target.signature(), max(calls, key=lambda call: len(call.tensors()))
+    kept = unlabelled(fullest, signature).named_tensors(signature)
+    names = ", ".join(f"`{name}`" for name in fullest.named_tensors(signature) if name not in kept)
     if not names:
-        return Observed(calls)
-    first_error = len(replayer.errors)
-    if replayer.outputs(target, calls[0]) is not None:
-        note = f"{names} only served a loss or went unused, and so is no input. Give `inputs=` to keep it."
-        if _only_serve_a_loss(replayer, target, calls[0]):
-            return Observed([unlabelled(call, signature) for call in calls], notes=(note,))
-        extended = [huggingface.with_decoder_inputs(replayer.module, call) for call in calls]
-        if len(extended[0].tensors()) > len(calls[0].tensors()) and _only_serve_a_loss(replayer, target, extended[0]):
-            note += f" The decoder takes `{huggingface.DECODER_INPUT}` in its place."
-            return Observed([unlabelled(call, signature) for call in extended], notes=(note,))
-        if not any(map(is_device_error, replayer.errors[first_error:])):
-            return Observed(calls)
-    error = max(replayer.errors[first_error:], key=is_device_error)
-    warning = (
-        f"{names} stays an input of {target}, although it may only serve a loss: trying that on {replayer.device} "
-        f"raised {diagnostics.summary(error)}. Give `inputs=` to choose the inputs yourself."
-    )
-    return Observed(calls, warnings=(warning,))
+        return calls
+    note = f"{names} only served a loss or went unused, and so is no input. Give `inputs=` to keep it."
+    reference.require(interface := Interface(target, fullest), interface.tensors, "a real batch")
+    if _only_serve_a_loss(reference, target, fullest):
+        notes.note(note)
+        return [unlabelled(call, signature) for call in calls]
+    extend = functools.partial(huggingface.with_decoder_inputs, reference.module)
+    if len(extend(fullest).tensors()) > len(fullest.tensors()) and _only_serve_a_loss(
+        reference, target, extend(fullest)
+    ):
+        notes.note(f"{note} The decoder takes `{huggingface.DECODER_INPUT}` in its place.")
+        return [unlabelled(extend(call), signature) for call in calls]
+    if reference.errors:
+        notes.note(f"{names} stays an input of {target}. With other labels or none, it raised {reference.errors[0]}.")
+    return calls
 
 
-def _only_serve_a_loss(replayer: Replayer, target: Target, labelled: Call) -> bool:
+def _only_serve_a_loss(reference: ReferenceModel, target: Target, labelled: Call) -> bool:
+    def run(call: Call) -> list[Tensor] | None:
+        with rewound([reference.device]):  # so that two calls can be compared
+            outputs = reference.attempt(interface := Interface(target, call), interface.tensors)
+        return outputs and list(outputs.values())  # type: ignore[return-value]
+
     bare = unlabelled(labelled, target.signature())
-    if not (outputs := replayer.outputs(target, bare)) or not (expected := replayer.outputs(target, labelled)):
+    reference.errors.clear()
+    if not (outputs := run(bare)) or not (expected := run(labelled)):
         return False
     keys, inputs = iter(labelled.tensors()), bare.tensors()
-    changed = replayer.outputs(target, labelled.map(lambda tensor: tensor if next(keys) in inputs else _other(tensor)))
+    changed = run(labelled.map(lambda tensor: tensor if next(keys) in inputs else _other(tensor)))
     if changed is not None and len(changed) != len(expected):
         return False
     # A model may reject the other labels, as a detector does invalid boxes. Then only equal outputs count.

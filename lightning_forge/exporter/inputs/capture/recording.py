@@ -1,17 +1,20 @@
-"""Recording the calls that a step makes to a model and to its children."""
+"""Watching which of a model's methods a step calls itself."""
 
 import functools
 import logging
-from collections.abc import Callable, Collection, Iterator
+import re
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
 
 from lightning_forge.common.methods import Interceptor
-from lightning_forge.common.names import child_name
+from lightning_forge.exporter import huggingface
 from lightning_forge.exporter.calls import Call
 from lightning_forge.exporter.model.targets import Target, has_forward
+
+_WRAPPER = re.compile(r"(^|\.)_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\b")
 
 logger = logging.getLogger(__name__)
 
@@ -27,52 +30,72 @@ class MethodPath(NamedTuple):
         """Return the method that `target` is. For a function, which no step calls, that is a name of no method."""
         return cls(target.owner_name, target.method if target.function is None else "")
 
+    def __str__(self) -> str:
+        return self.path if self.path and self.method == "forward" else f"{self.path}.{self.method}".lstrip(".")
 
-Calls = dict[MethodPath, Call]
 
-
-class StopReplay(BaseException):
-    """Ends a replayed step. It is no `Exception`, so that the step's own `except` clauses let it through."""
+def methods_of(module: nn.Module, named: Collection[MethodPath]) -> dict[MethodPath, nn.Module]:
+    """Return the methods that are `named`, and the `forward` of the model and of each part with weights."""
+    layers: dict[str, nn.Module] = {}
+    for path, layer in module.named_modules():  # a wrapper comes first, and is what a step calls
+        layers.setdefault(_WRAPPER.sub("", path).lstrip("."), layer)
+    found = [where for where in named if where.path in layers and where.method not in ("", "forward")]
+    for path, layer in layers.items():
+        is_wanted = not path or MethodPath(path) in named or next(layer.parameters(), None) is not None
+        found += [MethodPath(path)] if is_wanted and has_forward(layer) else []
+        found += [MethodPath(path, "generate")] if huggingface.can_generate(layer) else []
+    return {where: layers[where.path] for where in found}
 
 
 class CallRecorder:
-    """From `start` to `stop`, keeps a copy of the first call of some methods, in the order of the calls.
+    """From `start` to `stop`, tells `before` and `after` of each call that is not inside another.
 
-    The methods are the targets and their owners' `forward`, whoever calls them, and the `forward` of the model and of
-    its children where the step itself calls them. They are wrapped, because hooks miss `layer.forward(x)`.
+    The methods are wrapped, because hooks miss `layer.forward(x)`. For the length of a call the wrappers inside it are
+    taken off, so that compiled code never meets one.
     """
 
-    def __init__(self, module: nn.Module, targets: Collection[Target], until: Collection[MethodPath] = ()) -> None:
-        """With `until`, the call that completes those methods raises `StopReplay` and is not run."""
-        self.calls: Calls = {}
-        self._module, self._until = module, set(until)
-        self._named = {*map(MethodPath.of, targets), *(MethodPath(target.owner_name) for target in targets)}
-        self._depth = 0
-        self._wrappers: list[Interceptor] = []
+    def __init__(
+        self,
+        methods: dict[MethodPath, nn.Module],
+        before: Callable[[MethodPath, Call], None],
+        after: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._methods, self._before, self._after = methods, before, after
+        self._wrappers: dict[MethodPath, Interceptor] = {}
+        self._is_on = self._is_in_call = False
 
     def start(self) -> None:
         """Wrap the methods."""
-        for where in self._named | set(map(MethodPath, _outer_paths(self._module, ""))):
-            owner = self._module.get_submodule(where.path)
-            if has_forward(owner) if where.method == "forward" else where.method:
-                self._wrappers.append(Interceptor(owner, where.method, functools.partial(self._run, where)).install())
+        self._is_on = True
+        self._wrap(self._methods)
 
     def stop(self) -> None:
         """Unwrap the methods."""
+        self._is_on = False
         while self._wrappers:
-            self._wrappers.pop().uninstall()
+            self._wrappers.popitem()[1].uninstall()
+
+    def _wrap(self, methods: Iterable[MethodPath]) -> None:
+        for where in methods:
+            owner = self._methods[where]
+            is_compiled = where.method == "forward" and vars(owner).get("_compiled_call_impl")  # `Module.compile`
+            name = "_compiled_call_impl" if is_compiled else where.method
+            self._wrappers[where] = Interceptor(owner, name, functools.partial(self._run, where)).install()
 
     def _run(self, where: MethodPath, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if where not in self.calls and (where in self._named or not self._depth):
-            if (call := copied(Call(args, kwargs))) is not None:
-                self.calls[where] = call
-            if self._until and self._until <= self.calls.keys():
-                raise StopReplay
-        self._depth += 1
-        try:
+        if self._is_in_call:
             return method(*args, **kwargs)
+        self._before(where, Call(args, kwargs))
+        inside = [other for other in self._wrappers if other.path.startswith(where.path)]
+        unwrapped = [other for other in inside if self._wrappers.pop(other).uninstall()]
+        self._is_in_call = True
+        try:
+            result = method(*args, **kwargs)
         finally:
-            self._depth -= 1
+            self._is_in_call = False
+            self._wrap(unwrapped if self._is_on else ())
+        self._after()
+        return result
 
 
 def copied(call: Call) -> Call | None:
@@ -83,11 +106,3 @@ def copied(call: Call) -> Call | None:
     except Exception:
         logger.debug("A batch or the arguments of a call could not be copied.", exc_info=True)
         return None
-
-
-def _outer_paths(module: nn.Module, path: str) -> Iterator[str]:
-    """Yield the model and its children. A container that cannot be called is replaced by what it holds."""
-    yield path
-    if not path or not has_forward(module):
-        for name, child in module.named_children():
-            yield from _outer_paths(child, child_name(path, name))

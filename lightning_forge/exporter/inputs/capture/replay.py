@@ -1,119 +1,179 @@
-"""Running steps and calls on the borrowed model, on the device where it trained, and undoing their effects."""
+"""Running a step again on a replica of the finished model, to see how it calls the methods to export."""
 
+import collections
 import contextlib
+import dataclasses
+import functools
 import logging
-import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from lightning_forge.common import sandbox, trees
-from lightning_forge.exporter import _torch, devices
-from lightning_forge.exporter._torch import is_fake
+from lightning_forge.common import trees
+from lightning_forge.common.methods import Interceptor
+from lightning_forge.common.randomness import rewound
+from lightning_forge.exporter import _torch, compare, devices
 from lightning_forge.exporter.calls import Call
-from lightning_forge.exporter.inputs.capture.recording import StopReplay
-from lightning_forge.exporter.inputs.capture.sampling import Step
-from lightning_forge.exporter.model import precision
-from lightning_forge.exporter.model.device_asserts import no_device_asserts
-from lightning_forge.exporter.model.memory import is_out_of_memory
-from lightning_forge.exporter.model.targets import Target
-from lightning_forge.exporter.swaps import Swaps, portable_layers
+from lightning_forge.exporter.inputs.capture.recording import CallRecorder, MethodPath, copied, methods_of
+from lightning_forge.exporter.inputs.capture.samples import Sample, Source
+from lightning_forge.exporter.model.inference import watch_state
+from lightning_forge.exporter.model.reference import ReferenceModel
+from lightning_forge.exporter.model.replica import Replica
+
+_KEEP_VALUES = {
+    *("__get__", "__getitem__", "to", "cpu", "cuda", "float", "double", "detach", "clone", "contiguous"),
+    *("view", "reshape", "flatten", "squeeze", "unsqueeze", "permute", "transpose", "unbind", "split"),
+}
+_LEAVE_TORCH = {"numpy", "tolist", "item", "__array__", "__reduce_ex__"}
+_MOST_CALLS = 64
 
 logger = logging.getLogger(__name__)
 
-_DEVICE_ERROR = re.compile(r"(same|expected|on|two|different) device|cuda|cudnn", re.IGNORECASE)
+
+class _Stop(BaseException):
+    """Ends a replayed step. It is no `Exception`, so that the step's own `except` clauses let it through."""
 
 
-class Replayer:
-    """Replays steps and calls on one device. Use its methods inside `placed`.
+@dataclasses.dataclass
+class Replay:
+    """Replays one step on its batches, each on a new replica of `module`, and only as far as is needed.
 
     Attributes:
-        errors: What the replays raised, in order.
+        errors: What the step raised.
+        state: The model as it was at the first call of a target, if the step had changed it by then.
+        conflicts: What the step had changed when a later call gave another result than the model in that state.
+        has_called: Whether a target has been called.
+        operation: The first function with which the step changed the values of a target's result.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device, swaps: Swaps | None, *, kernels_run: bool) -> None:
-        """Without `kernels_run`, fused layers cannot run on `device`, and are swapped for each replay."""
-        self.module, self.device = module, device
-        self.errors: list[Exception] = []
-        self._swaps, self._kernels_run = swaps, kernels_run
-        self._dtype = precision.main_dtype(module)
+    reference: ReferenceModel
+    module: nn.Module
+    targets: Sequence[MethodPath]
+    errors: list[Exception] = dataclasses.field(default_factory=list)
+    state: nn.Module | None = None
+    conflicts: list[str] = dataclasses.field(default_factory=list)
+    operation: str = ""
+    has_called: bool = False
 
-    @contextlib.contextmanager
-    def placed(self) -> Iterator[None]:
-        """Have the whole model on the device. Weights without data become fake tensors."""
-        with sandbox.preserved(self.module):
-            fake = _torch.faker()
-            sandbox.replace_tensors(self.module, lambda tensor, _: fake(tensor))
-            with precision.placed(self.module, self.device):
-                yield
+    def run(self, sample: Sample, step: Callable[[nn.Module, Any], object]) -> Sample:
+        """Return the sample with the calls that `step(module, batch)` makes. Those of a target may be inside others.
 
-    @contextlib.contextmanager
-    def isolated(self) -> Iterator[None]:
-        """Undo the block's effects on the model, and keep it from waiting for other ranks."""
-        swapped = contextlib.nullcontext() if self._kernels_run else portable_layers(self.module, self._swaps)
-        with sandbox.scratch(self.module), swapped, _torch.no_collectives():
-            yield
+        The step is ended once it has made the calls that the real one made. If those are not known, it is ended before
+        a result leaves PyTorch, as it must to be written to a file.
+        """
+        replica, counts, results = Replica(self.module), collections.Counter[MethodPath](), _Results()
+        changed, source = watch_state(replica.module), Source("", self.targets)
+        played = source.begin(None, sample.index)
+        methods, running = methods_of(replica.module, self.targets), set[MethodPath]()
 
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Like `isolated`, but undo writes to any tensor, and add what the block raises to `errors`."""
-        with self.isolated():
+        def before(where: MethodPath, call: Call) -> None:
+            counts[where] += 1
+            if where not in self.targets:
+                source.add(where, call)
+            if where.method == "generate":
+                played.counts[where] = counts[where]
+                after(is_known=True)
+                running.update(self.targets)
+
+        def after(is_known: bool = bool(sample.counts)) -> None:
+            running.clear()
+            if (is_known and counts >= sample.counts) or counts.total() > max(_MOST_CALLS, sample.counts.total()):
+                raise _Stop
+
+        def around(where: MethodPath, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if where in running:
+                return method(*args, **kwargs)
+            call = Call(args, kwargs)
+            source.add(where, call)
+            names = changed()
+            expected = self._in_first_state(replica, where, call, names)
+            running.add(where)
             try:
-                with contextlib.suppress(StopReplay), _torch.RolledBackWrites():
-                    yield
-            except Exception as error:
-                logger.debug("A replay on %s raised.", self.device, exc_info=True)
-                traceback.clear_frames(error.__traceback__)  # which would keep the device's memory
-                self.errors.append(error)
+                result = method(*args, **kwargs)
+            finally:
+                running.discard(where)
+            results.tensors += (outputs := [tensor for _, tensor in trees.tensors(result)])
+            tolerance = compare.TOLERANCES[self.reference.accuracy]
+            if expected is not None and not compare.agree(expected, outputs, tolerance):
+                self.conflicts += names or ["the model"]
+            return result
 
-    def run_step(self, step: Step, batch: Call) -> None:
-        """Run a step on a copy of a batch. Use it inside `attempt`."""
-        step(self.module, self._on_device(batch).args[0])
+        for where in self.targets:
+            if where in methods:
+                Interceptor(methods[where], where.method, functools.partial(around, where)).install()
+        CallRecorder(methods, before, after).start()
+        replica.guard.checks_values = self.reference.device.type != "cpu" and not sample.counts
+        try:
+            batch = sample.batch.map(self.reference.place).args[0]
+            watching = contextlib.nullcontext() if sample.counts else results
+            with contextlib.suppress(_Stop), self.reference.running(replica.guard), watching:
+                step(replica.module, batch)
+        except Exception as error:
+            if devices.is_out_of_memory(error) and not self.reference.skips_if_full:
+                raise
+            logger.debug("A replay of %s raised.", sample.step, exc_info=True)
+            traceback.clear_frames(error.__traceback__)  # which would keep the device's memory
+            self.errors.append(error)
+        self.operation = self.operation or results.operation
+        calls = [(where, call.map(_torch.zeros_if_fake)) for where, call in played.calls]
+        return dataclasses.replace(sample, calls=calls, counts=played.counts)
 
-    def outputs(self, target: Target, call: Call) -> list[Tensor] | None:
-        """Return the tensors that a call gives, or None if it raises. The call may be one that no step has made."""
-        # Under mixed precision the weights are float32, and some kernels run only because of autocast.
-        for autocast in (False, True) if self.device.type == "cuda" and self._dtype == torch.float32 else (False,):
-            with self.attempt(), no_device_asserts(self.device), contextlib.ExitStack() as stack:
-                stack.enter_context(sandbox.generators_rewound(self.module))  # so that two calls can be compared
-                if autocast:
-                    stack.enter_context(torch.autocast("cuda", torch.bfloat16))
-                result = target.invoke(self.module.get_submodule(target.owner_name), self._on_device(call))
-                return [tensor for _, tensor in trees.tensors(result)]
-        return None
+    def inside(self, sample: Sample) -> Sample:
+        """Return the sample with the calls of the targets that the recorded calls lead to."""
+        if not sample.calls or all(sample.calls_of(where) for where in self.targets):
+            return sample
+        outer = [
+            (where, call.map(self.reference.place))
+            for where, call in sample.calls
+            if where in self.targets or any(target.path.startswith(where.path) for target in self.targets)
+        ]
 
-    def _on_device(self, call: Call) -> Call:
-        """Return a copy of `call` on the device. What autocast or sharding made half gets the model's dtype."""
-        return call.map(
-            lambda tensor: tensor.to(
-                self.device, self._dtype if tensor.dtype in precision.HALF else tensor.dtype, copy=True
-            )
-        )
+        def step(module: nn.Module, batch: Any) -> None:
+            for where, call in outer:
+                owner = module.get_submodule(where.path)
+                (owner if where.method == "forward" else getattr(owner, where.method))(*call.args, **call.kwargs)
+
+        counts = collections.Counter(where for where, _ in outer)
+        found = self.run(dataclasses.replace(sample, batch=Call((None,)), counts=counts), step) if outer else sample
+        inner = [(where, call) for where, call in found.calls if not sample.calls_of(where)]
+        return dataclasses.replace(sample, calls=[*sample.calls, *inner])
+
+    def _in_first_state(
+        self, replica: Replica, where: MethodPath, call: Call, changed: list[str]
+    ) -> dict[str, Tensor] | None:
+        """Keep the model's state at the first call. For a later call in another state, return its result in that."""
+        is_first, self.has_called = not self.has_called, True
+        if self.reference.fake is not None or (not changed and self.state is None) or (given := copied(call)) is None:
+            return None
+        if is_first:
+            kept = Replica(replica.module)
+            replica.guard.share_with(kept.guard)
+            self.state = kept.module
+            return None
+        first, given = Replica(self.module if self.state is None else self.state), given.map(self.reference.place)
+        with rewound([self.reference.device]), first.guard:
+            result = getattr(first.module.get_submodule(where.path), where.method)(*given.args, **given.kwargs)
+        return {str(path): tensor.cpu() for path, tensor in trees.tensors(result)}
 
 
-def replayers(module: nn.Module, swaps: Swaps | None, run_device: torch.device | None) -> list[Replayer]:
-    """Return a replayer for the device that the model trained on, if it can run there, and then one for the CPU."""
-    found = sandbox.devices_of(module)
-    has_data = torch.device("meta") not in found
-    trained_on = run_device or next(iter(found), devices.CPU)
-    usable = [trained_on] if has_data and not devices.torch_problem(trained_on) else []
-    candidates = dict.fromkeys([*usable, devices.CPU])
-    return [Replayer(module, device, swaps, kernels_run=device in usable) for device in candidates]
+class _Results(TorchFunctionMode):
+    """Follows the results of the targets, and ends the step when a tensor leaves PyTorch after one has returned."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[Tensor] = []
+        self.operation = ""
 
-def is_device_error(error: BaseException) -> bool:
-    """Whether `error` is about memory or about where a tensor is, and so says nothing about the call."""
-    return is_out_of_memory(error) or bool(_DEVICE_ERROR.search(str(error)))
-
-
-def with_data(call: Call) -> Call:
-    """Give made-up values to the tensors of `call` that were computed from weights without data."""
-
-    def filled(tensor: Tensor) -> Tensor:
-        if not is_fake(tensor):
-            return tensor
-        return (torch.randn if tensor.is_floating_point() else torch.zeros)(tensor.shape, dtype=tensor.dtype)
-
-    return call.map(filled)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if self.tensors and name in _LEAVE_TORCH:
+            raise _Stop
+        value = func(*args, **(kwargs or {}))
+        made = [tensor for _, tensor in trees.tensors(value)] if self.tensors and not self.operation else []
+        if made and any(tensor is result for _, tensor in trees.tensors((args, kwargs)) for result in self.tensors):
+            self.operation = "" if name in _KEEP_VALUES else name.strip("_")
+            self.tensors += made
+        return value

@@ -1,9 +1,10 @@
-"""Attention, pooling, normalization and losses."""
+"""Attention, pooling, resizing, bags of embeddings, normalization and losses."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,6 +73,57 @@ def avg_pool(
     if divisor_override is not None:
         raise NotImplementedError("ONNX's average pooling has no `divisor_override`; scale the mean instead")
     return NotImplemented
+
+
+@decomposes(aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec)
+def upsample_nearest(x: Tensor, output_size: Sequence[int] | None, scale_factors: Sequence[float] | None) -> Any:
+    """`Resize` divides by the scale that PyTorch multiplies by the inverse of, and so picks other neighbours."""
+    sizes = x.shape[2:]
+    scales = scale_factors or [new / old for new, old in zip(output_size or (), sizes, strict=True)]
+    if all(isinstance(scale, float) and math.log2(scale).is_integer() for scale in scales):
+        return NotImplemented
+    for dim, (size, scale) in enumerate(zip(sizes, scales, strict=True), 2):
+        count = output_size[dim - 2] if output_size else torch.sym_int(size * scale)
+        step = 1 / scale if scale_factors else size / count
+        x = x.index_select(dim, (torch.arange(count, dtype=torch.float32) * step).long().clamp(max=size - 1))
+    return x
+
+
+@decomposes(aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec, aten.upsample_bicubic2d.vec)
+def upsample_linear(x: Tensor, output_size: Any, align_corners: bool, scale_factors: Sequence[float] | None) -> Any:
+    """`Resize` computes the new size in float32, from a factor that float32 may not hold."""
+    is_exact = all(float(np.float32(scale)) == scale for scale in scale_factors or ())
+    return NotImplemented if is_exact or all(isinstance(size, int) for size in x.shape[2:]) else DECOMPOSE
+
+
+@decomposes(aten.embedding_bag.default, aten.embedding_bag.padding_idx)
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The stock translation loops over the bags, and crashes ONNX Runtime on an empty one. Only the bags are right."""
+    count, starts = offsets.shape[0], offsets.long()
+    marks = starts.new_zeros(indices.shape[0] + 1).scatter_add(0, starts, torch.ones_like(starts))
+    bags = marks.cumsum(0)[:-1] - 1
+    if padding_idx is not None:  # padding goes to one more bag, as does what follows a last offset
+        bags = torch.where(indices == padding_idx % weight.shape[0], count, bags)
+    rows = weight.index_select(0, indices)
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    sizes = rows.new_zeros(count + 1).scatter_add(0, bags, torch.ones_like(bags, dtype=rows.dtype))[:, None]
+    empty, where = rows.new_zeros(count + 1, rows.shape[1]), bags[:, None].expand_as(rows)
+    if mode == 2:
+        result = (empty - math.inf).scatter_reduce(0, where, rows, "amax").masked_fill(sizes == 0, 0)
+    else:
+        result = empty.scatter_add(0, where, rows)
+        result = result / sizes.clamp(min=1) if mode == 1 else result
+    return result[: -1 - include_last_offset], bags, starts, starts
 
 
 @decomposes(aten._native_batch_norm_legit_functional.default)
