@@ -11,6 +11,7 @@ from lightning_forge.exporter import ExportRequest, ExportSettings, Run, run_exp
 from lightning_forge.exporter.calls import Call
 from lightning_forge.exporter.inputs.capture import Sample
 from lightning_forge.exporter.inputs.capture.recording import MethodPath
+from lightning_forge.exporter.model.guard import Guard
 
 every_format = pytest.mark.parametrize("path", ["m.onnx", "m.pt2", "m.pt"])
 
@@ -35,6 +36,13 @@ def export_observed(model, path, calls, **settings):
     """Export from real calls, each a tuple of arguments, as the callback does."""
     samples = [Sample("validation_step", Call((each,)), calls=[(MethodPath(""), Call(each))]) for each in calls]
     return run_export(ExportRequest.build(model, path, ExportSettings(**settings), run=Run(samples)))[0]
+
+
+def checking():
+    """The guard as it is for a generated input on a GPU."""
+    guard = Guard()
+    guard.checks_values = True
+    return guard
 
 
 def session_of(path):

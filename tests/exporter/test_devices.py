@@ -12,9 +12,8 @@ from lightning_forge import ExportError, ForgeWarning, export_model, verify_expo
 from lightning_forge.exporter import ExportRequest, ExportSettings, Run, check_destination, run_export, run_verify
 from lightning_forge.exporter.devices import DeviceRequest, full_precision
 from lightning_forge.exporter.formats import pt2
-from lightning_forge.exporter.model.device_asserts import NoDeviceAsserts
 from lightning_forge.exporter.runtimes import onnx_runtime
-from tests.exporter.models import assert_matches, every_format, mlp, module_of, rows, run_file
+from tests.exporter.models import assert_matches, checking, every_format, mlp, module_of, rows, run_file
 
 CUDA = torch.device("cuda", 0)
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -68,11 +67,12 @@ def test_each_cause_is_named(monkeypatch, tmp_path):
 def test_the_cuda_provider_is_asked_for_the_run_s_gpu_without_tf32(monkeypatch):
     asked = []
 
-    def session(model, options, providers, **keywords):
+    def session(model, options, providers, stock=onnxruntime.InferenceSession, **keywords):
         asked.append((providers[0], keywords))
-        return onnxruntime.InferenceSession(model, options, providers, **keywords)
+        return stock(model, options, ["CPUExecutionProvider"], **keywords)
 
-    monkeypatch.setattr(onnx_runtime, "InferenceSession", session)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    monkeypatch.setattr(onnx_runtime.load, "__kwdefaults__", {"in_child": False})
     onnx_runtime.device_problem(DeviceRequest.choose("cuda", nn.Module(), torch.device("cuda", 3)).device)
     (((_, options), keywords),) = asked
     assert (options["device_id"], options["use_tf32"], keywords) == ("3", "0", {"enable_fallback": 0})
@@ -80,7 +80,7 @@ def test_the_cuda_provider_is_asked_for_the_run_s_gpu_without_tf32(monkeypatch):
 
 @pytest.mark.heavy
 def test_a_file_that_does_not_fit_the_gpu_is_verified_on_the_cpu(monkeypatch):
-    def load(file, device, stock=pt2.load):
+    def load(file, device, in_child, stock=pt2.load):
         if device.type == "cuda":
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         return stock(file, device)
@@ -102,7 +102,7 @@ def test_a_file_that_does_not_fit_the_gpu_is_verified_on_the_cpu(monkeypatch):
     ],
 )
 def test_an_invented_index_never_reaches_a_kernel_that_would_assert(call):
-    with NoDeviceAsserts():
+    with checking():
         call(torch.tensor([3]))
         with pytest.raises(IndexError, match="outside an axis of size 4"):
             call(torch.tensor([4]))
@@ -116,7 +116,9 @@ def test_the_last_gpu_verifies_without_tf32(path):
     model = module_of(lambda self, x: self.net(x[..., None]) + torch.arange(256, device=x.device), net=layers)
     before = torch.cuda.memory_allocated(device)
     (report,) = run_export(
-        ExportRequest(model, (path,), ExportSettings(device="cuda", tolerance=1e-5), inputs=rows(), run=Run(device=device))
+        ExportRequest(
+            model, (path,), ExportSettings(device="cuda", tolerance=1e-5), inputs=rows(), run=Run(device=device)
+        )
     )
     assert report.device == str(device)
     assert path != "m.onnx" or report.provider == "CUDAExecutionProvider"

@@ -171,7 +171,9 @@ class ExportRun:
             with _as_export_error():
                 reports = run_export(self._request(plain, said))
         except ExportError as error:
-            raise ExportError(f"{error}\n{checkpoint.advice()}") from error
+            raise ExportError(
+                f"{error}\nNothing was written to {listing(self.paths)}. {checkpoint.advice()}"
+            ) from error
         except KeyboardInterrupt:
             print_line(checkpoint.advice())
             raise

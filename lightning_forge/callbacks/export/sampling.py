@@ -77,9 +77,19 @@ class Sampler:
             self.has_seen_target |= where in self.targets
             source.add(where, call)
 
-        recorder = CallRecorder(self._methods[key], before)
-        self._undo.callback(recorder.stop)
-        recorder.start()
+        def recorded(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            """The wrappers are on for the step alone, so that no other callback meets them."""
+            around_step.uninstall()
+            recorder.start()
+            try:
+                return method(*args, **kwargs)
+            finally:
+                recorder.stop()
+
+        if self._methods[key]:
+            recorder, around_step = CallRecorder(self._methods[key], before), Interceptor(self._module, step, recorded)
+            self._undo.callback(recorder.stop)
+            self._undo.callback(around_step.install().uninstall)
 
     def end(self) -> None:
         """End the recording, if there is one."""

@@ -13,8 +13,8 @@ from torch import nn
 
 from lightning_forge.exporter import diagnostics
 
-# A variable: the `id` of its cell with "", or that of its module's globals with its name.
-Variable = tuple[int, str]
+# A variable: the `id` of its cell, or the name of its Python module with its own name.
+Variable = int | tuple[str, str]
 
 _NOT_INFERENCE = re.compile(r"__init__|setup|teardown|(on|configure)_\w+|\w+_(step|dataloader)")
 
@@ -22,6 +22,11 @@ _NOT_INFERENCE = re.compile(r"__init__|setup|teardown|(on|configure)_\w+|\w+_(st
 def global_names(function: types.FunctionType) -> dict[str, bool]:
     """Return the globals that a function of the user's own uses, each with whether it assigns to it."""
     return _global_names(function.__code__) if diagnostics.is_own_code(function.__code__.co_filename) else {}
+
+
+def global_variable(function: types.FunctionType, name: str) -> Variable:
+    """Return the variable that a global of `function` is, in a form that a copy of the function has too."""
+    return function.__globals__.get("__name__", ""), name
 
 
 def variables_of_model(module: nn.Module, *functions: Any) -> frozenset[Variable]:
@@ -34,7 +39,7 @@ def variables_of_model(module: nn.Module, *functions: Any) -> frozenset[Variable
         if isinstance(function, types.FunctionType) and function not in seen:
             seen.add(function)
             cells, names = function.__closure__ or (), global_names(function)
-            found |= {(id(cell), "") for cell in cells} | {(id(function.__globals__), name) for name in names}
+            found |= {*map(id, cells), *(global_variable(function, name) for name in names)}
             pending += [*contents(cells).values(), *map(function.__globals__.get, names)]
     return frozenset(found)
 

@@ -7,7 +7,7 @@ exception.
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -40,9 +40,10 @@ class Guard(_torch.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, originals: Collection[int] = ()) -> None:
+        """`originals` has the `id` of each tensor of the user's own model."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.checks_values = False
+        self._originals, self.checks_values = originals, False
         self.written: set[int | None] = set()
         self._tensors: list[Tensor] = []
         self._shared: dict[int | None, list[Tensor]] = {}
@@ -90,6 +91,8 @@ class Guard(_torch.TorchDispatchMode):
         return func(*args, **kwargs)
 
     def _make_private(self, tensor: Tensor) -> None:
+        if id(tensor) in self._originals:
+            raise RuntimeError("it reaches the live model through a global, and would write to it. Use `self` there")
         self.written.add(key := _torch.storage_of(tensor))
         if key in self._shared:
             memory: Any = tensor.untyped_storage()

@@ -18,7 +18,7 @@ from lightning_forge.exporter import _torch, notes
 from lightning_forge.exporter.model import precision
 from lightning_forge.exporter.model.checkpoint import with_weights
 from lightning_forge.exporter.model.replica import Replica
-from lightning_forge.exporter.model.targets import Target, resolve_targets
+from lightning_forge.exporter.model.targets import OWN_FUNCTION, Target, resolve_targets
 from lightning_forge.exporter.settings import ExportSettings
 
 
@@ -61,6 +61,8 @@ def plain_replica(
     with uncompiled(module) as plain:
         replica = Replica(plain, stand_ins=stand_ins, attributes=attributes, function=settings.method)
     model = replica.module
+    if callable(settings.method):
+        vars(model)[OWN_FUNCTION] = replica.copy(settings.method)
     for layer in model.modules():
         _torch.detach_from_trainer(layer)
     with replica.guard:  # a layer's own `train` may merge an adapter into its weight, or need the weight's data

@@ -53,6 +53,7 @@ class ReferenceModel:
         fake: The mode of its weights, if they are fake tensors.
         skips_if_full: Whether `attempt` treats running out of memory like any other error.
         errors: What the model has raised in `attempt`, in order.
+        writers: The methods that have written to one of the model's tensors.
         copies: Inside `ready`, its replica on the device comes last here.
     """
 
@@ -65,6 +66,7 @@ class ReferenceModel:
     fake: Any = None
     skips_if_full: bool = False
     errors: list[str] = dataclasses.field(default_factory=list)
+    writers: set[str] = dataclasses.field(default_factory=set)
     copies: list[nn.Module] = dataclasses.field(default_factory=list)
 
     @contextlib.contextmanager
@@ -108,6 +110,7 @@ class ReferenceModel:
         replica, inputs = replica or self.replica(), list(map(self.place, tensors.values()))
         with self.running(replica.guard if guarded else contextlib.nullcontext()):
             result = interface.invoke(replica.module.get_submodule(interface.target.owner_name), inputs)
+            self.writers.update([str(interface.target)] if replica.guard.has_copied else [])
             return {name: output.detach().cpu() for name, output in interface.outputs(result).items()}
 
     def require(self, interface: Interface, tensors: Tensors, label: str, replica: Replica | None = None) -> Tensors:

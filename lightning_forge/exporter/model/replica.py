@@ -7,6 +7,7 @@ original.
 import collections
 import contextlib
 import copy
+import dataclasses
 import enum
 import functools
 import types
@@ -41,8 +42,20 @@ _SERVICES = (
     *("lightning.", "pytorch_lightning.", "lightning_fabric.", "lightning_forge.callbacks.", "deepspeed.", "triton."),
     *("wandb.", "mlflow.", "tensorboardX.", "torch.utils.tensorboard.", "torch.distributed.", "torch.fx.", "torch._"),
 )
-# On a replica's root: the variables outside the model that its own code uses, which hooks must go on sharing with it.
-_SHARED = "_forge_shared_variables"
+_LINEAGE = "_forge_lineage"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Lineage:
+    """What the root of each replica knows of the user's own model.
+
+    Attributes:
+        shared: The variables outside it that its code uses, which hooks must go on sharing with it.
+        originals: The `id` of each of its parameters and buffers.
+    """
+
+    shared: frozenset[closures.Variable]
+    originals: frozenset[int]
 
 
 class _TooLargeError(Exception):
@@ -70,13 +83,14 @@ class Replica:
         attributes: Callable[[nn.Module], Mapping[str, Any]] = vars,
         function: Any = None,
     ) -> None:
-        self.guard = Guard()
         self._convert, self._attributes, self._owner = convert, attributes, module
         self._copies: dict[int, tuple[Any, Any]] = {id(pair[0]): pair for pair in stand_ins}
         self._unfilled: list[nn.Module] = []
         self._budget = float("inf")
-        known = vars(module).get(_SHARED)
-        self._shared = closures.variables_of_model(module, function) if known is None else known
+        lineage = vars(module).get(_LINEAGE) or _Lineage(
+            closures.variables_of_model(module, function), frozenset(map(id, (*module.parameters(), *module.buffers())))
+        )
+        self._shared, self.guard = lineage.shared, Guard(lineage.originals)
         layers = list(module.modules())
         for layer in layers:
             self._copy(layer)
@@ -84,7 +98,7 @@ class Replica:
             for tensor in (*self._owner._parameters.values(), *self._owner._buffers.values()):
                 self._copy(tensor)
         self.module: nn.Module = self.copy(module)
-        vars(self.module)[_SHARED] = self._shared
+        vars(self.module)[_LINEAGE] = lineage
 
     def copy(self, value: Any) -> Any:
         """Return a copy of any object, which refers to the replica wherever `value` refers to the model."""
@@ -102,7 +116,7 @@ class Replica:
         for name, value in attributes.items():
             while isinstance(value, Interceptor):
                 value = value.shadowed
-            if (value is None and attributes[name] is not None) or name == _SHARED:
+            if (value is None and attributes[name] is not None) or name == _LINEAGE:
                 continue
             try:
                 is_needed = name in _MODULE_STATE or name in inherited
@@ -239,19 +253,25 @@ class Replica:
 
     def _copy_function(self, function: types.FunctionType) -> types.FunctionType:
         """Give a hook or a lambda its own variables, but for those through which it talks to the model's code."""
-        namespace, cells = function.__globals__, function.__closure__ or ()
-        names = closures.global_names(function)
-        has_defaults = not _ATOMS.issuperset(map(type, function.__defaults__ or ()))
-        if not (cells or names or has_defaults):
+        namespace, cells, names = function.__globals__, function.__closure__ or (), closures.global_names(function)
+        variables = {name: closures.global_variable(function, name) for name in names if name in namespace}
+        copied_names = [
+            name
+            for name, variable in variables.items()
+            if (names[name] or not _is_constant(namespace[name])) and self._is_private(variable, namespace[name])
+        ]
+        own_globals = bool(copied_names) and not any(
+            names[name] and variables[name] in self._shared for name in variables
+        )
+        if not (cells or own_globals) and all(map(_is_constant, function.__defaults__ or ())):
             return function
-        own_globals = bool(names) and not any(names[name] for name in names if (id(namespace), name) in self._shared)
         if own_globals and id(namespace) not in self._copies:
             self._remember(namespace, dict(namespace))
         values = closures.contents(cells)
         private = [
             index
             for index, value in values.items()
-            if id(cells[index]) not in self._copies and self._is_private((id(cells[index]), ""), value)
+            if id(cells[index]) not in self._copies and self._is_private(id(cells[index]), value)
         ]
         for index in private:
             self._remember(cells[index], types.CellType())
@@ -262,9 +282,8 @@ class Replica:
         self._remember(function, new)
         for index in private:
             closure[index].cell_contents = self._copy(values[index])
-        for name in names if own_globals else ():
-            if name in namespace and self._is_private((id(namespace), name), namespace[name]):
-                new.__globals__[name] = self._copy(namespace[name])
+        if own_globals:
+            new.__globals__.update({name: self._copy(namespace[name]) for name in copied_names})
         for name in functools.WRAPPER_ASSIGNMENTS:
             setattr(new, name, getattr(function, name))
         new.__defaults__, new.__kwdefaults__ = self._copy((function.__defaults__, function.__kwdefaults__))
@@ -313,6 +332,11 @@ def _is_service(kind: type) -> bool:
     if issubclass(kind, dict) or any(cls.__name__ == "Callback" for cls in kind.__mro__):
         return False
     return any(f"{cls.__module__}.".startswith(_SERVICES) for cls in kind.__mro__ if cls.__name__ != "Generic")
+
+
+def _is_constant(value: Any) -> bool:
+    kind: Any = type(value)
+    return kind in _ATOMS or _is_service(kind)
 
 
 def _copy_iterator(value: Any) -> Any:

@@ -17,6 +17,9 @@ from lightning_forge.exporter import notes
 from lightning_forge.exporter.calls import Call
 from lightning_forge.exporter.settings import ExportSettings
 
+# On a replica: its copy of the `method=` function, which may name the model instead of using its argument.
+OWN_FUNCTION = "_forge_function"
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -55,7 +58,7 @@ class Target:
     def invoke(self, owner: nn.Module, call: Call) -> Any:
         """Call the method on `owner`, which may stand in for ours. `forward` is called with its hooks."""
         if self.function is not None:
-            return self.function(owner, *call.args, **call.kwargs)
+            return vars(owner).get(OWN_FUNCTION, self.function)(owner, *call.args, **call.kwargs)
         function = owner if self.method == "forward" else getattr(owner, self.method)
         return function(*call.args, **call.kwargs)
 

@@ -37,7 +37,7 @@ class Traces:
         if (kept := self._kept.pop((tracer, suite, device), None)) is None:
             arguments = (suite.reference.module, suite.interface, suite.axes, suite.trace_inputs, self.settings, device)
             with notes.collected() as found:
-                kept = tracer.trace(TraceRequest(*arguments)), found
+                kept = tracer.trace(TraceRequest(*arguments, writes=bool(suite.reference.writers))), found
         if tracer in self.wanted:
             self._kept[tracer, suite, device] = kept
         notes.add(kept[1])
@@ -124,17 +124,19 @@ def _missing_constraints(draft: Draft) -> set[str]:
 
 
 def _note_narrowing(draft: Draft) -> None:
-    """Warn if the file raises for sizes that the model accepts. On a guessed axis, that is only worth a note."""
+    """Warn of sizes that only the model accepts. Far below the data, or on a guessed axis, only note it."""
     axes, example = draft.suite.axes, draft.suite.axes.sizes(draft.suite.cases[0].tensors)
     said: dict[bool, str] = {}
     for case in draft.verdict.raised:
-        is_guessed = any(axes.sizes(case.tensors)[name] != example[name] for name in axes.guessed)
+        sizes = axes.sizes(case.tensors)
+        is_guessed = any(sizes[name] != example[name] for name in axes.guessed)
+        is_remote = is_guessed or any(sizes[name] * 8 < example[name] for name in sizes if name != axes.batch)
         for constraint in draft.enforced:
             if case.expectation is not Expectation.MAY_RAISE and constraint.excludes(case.tensors):
                 said.setdefault(
-                    is_guessed,
+                    is_remote,
                     f"The file raises unless {constraint.text}, because the model takes another path for other sizes"
                     f"{diagnostics.at(constraint.locations, short=True)}, and a trace holds one path.",
                 )
-    for is_guessed, text in said.items():
-        (notes.note if is_guessed else notes.warn)(text)
+    for is_remote, text in said.items():
+        (notes.note if is_remote else notes.warn)(text)

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 
 from torch import nn
 
+from lightning_forge.common.names import child_name
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices, notes
 from lightning_forge.exporter.calls import Observed, check_example
@@ -17,7 +18,7 @@ from lightning_forge.exporter.inputs.examples import Examples, gather
 from lightning_forge.exporter.model.checkpoint import provenance
 from lightning_forge.exporter.model.inference import eager_inference, plain_replica, require_data
 from lightning_forge.exporter.model.reference import ReferenceModel, with_best_reference
-from lightning_forge.exporter.model.targets import Target, note_unexported_layers, resolve_targets
+from lightning_forge.exporter.model.targets import Target, note_unexported_layers, resolve_method, resolve_targets
 from lightning_forge.exporter.paths import check_paths
 from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.verification.checks import Check
@@ -61,6 +62,8 @@ class ExportRequest:
             raise TypeError(f"`module` must be an nn.Module, not {type(module).__name__}.")
         check_example("inputs", inputs)
         paths, run = check_paths(path, settings), run or Run()
+        if callable(settings.method) and (target := resolve_method(module, settings.method)) and not target.function:
+            settings = dataclasses.replace(settings, method=child_name(target.owner_name, target.method))
         source = run.provenance if settings.weights is None else provenance(settings.weights)
         settings = dataclasses.replace(settings, metadata={**source, **settings.metadata})
         return cls(module, paths, settings, inputs, run, tuple(checks))

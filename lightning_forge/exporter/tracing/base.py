@@ -30,6 +30,7 @@ class TraceRequest:
         tensors: The inputs to trace with.
         device: Where the exported model will be verified.
         fake: Whether the weights are fake tensors, as in the preflight of a large model.
+        writes: Whether the model writes to its own tensors. No guard works under a tracer, so they are then copied.
     """
 
     module: nn.Module
@@ -39,21 +40,23 @@ class TraceRequest:
     settings: ExportSettings
     device: torch.device
     fake: bool = False
+    writes: bool = False
 
     @contextlib.contextmanager
-    def portable(self, device: torch.device) -> Iterator[tuple[Replica, tuple[Swap, ...]]]:
+    def portable(self, device: torch.device) -> Iterator[tuple[nn.Module, tuple[Swap, ...]]]:
         """Give a replica in the form that is exported, with its swaps: in the file's dtype, and on `device`."""
         with contextlib.ExitStack() as stack:
-            swaps = stack.enter_context(portable_layers(swapped := Replica(self.module).module, self.settings.swaps))
-            replica = precision.placed(swapped, device, self.settings.file_dtype)
+            swapped = Replica(self.module, lambda tensor, _: tensor.clone() if self.writes else tensor).module
+            swaps = stack.enter_context(portable_layers(swapped, self.settings.swaps))
+            model = precision.placed(swapped, device, self.settings.file_dtype).module
             within = self.interface.target.owner_name
-            swaps += stack.enter_context(merged_adapters(replica.module, self.settings.swaps, within))
+            swaps += stack.enter_context(merged_adapters(model, self.settings.swaps, within))
             stack.enter_context(precision.default_dtype(self.settings.file_dtype))
-            stack.enter_context(workarounds.frozen_fake_quantizers(replica.module))
+            stack.enter_context(workarounds.frozen_fake_quantizers(model))
             stack.enter_context(_torch.masks_taken_as_given())
             stack.enter_context(devices.full_precision())
             stack.enter_context(diagnostics.quiet())
-            yield replica, swaps
+            yield model, swaps
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,8 +33,8 @@ _log = logging.getLogger(__name__)
 
 def _trace_with_branches(request: TraceRequest) -> Traced:
     if request.fake:
-        with request.portable(devices.CPU) as (replica, _):
-            _with_scripted(request, replica.module)
+        with request.portable(devices.CPU) as (model, _):
+            _with_scripted(request, model)
         raise NeedsWeightsError("TorchScript was not traced, which needs the weights.")
     if problem := devices.torch_problem(request.device):  # a tensor that `forward` creates stays where it was traced
         raise devices.DeviceError(problem)
@@ -121,12 +121,11 @@ def _trace(request: TraceRequest, unchecked: Collection[str]) -> Traced:
 
     watcher = Watcher(request, check)
     arguments = positional(request.interface, copy_to(request.tensors, request.device, request.settings.file_dtype))
-    with request.portable(request.device) as (replica, swaps):
+    with request.portable(request.device) as (model, swaps):
         raise_unless = torch.jit.script(_raise_unless)
-        wrapper = request.interface.wrap(_with_scripted(request, replica.module), watcher.watching, arrange)
+        wrapper = request.interface.wrap(_with_scripted(request, model), watcher.watching, arrange)
         try:
-            with replica.guard:
-                module = torch.jit.trace(wrapper, arguments, check_trace=False, strict=False)
+            module = torch.jit.trace(wrapper, arguments, check_trace=False, strict=False)
         except (ExportError, torch.OutOfMemoryError):
             raise
         except Exception as error:

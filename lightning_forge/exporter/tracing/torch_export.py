@@ -176,16 +176,16 @@ def _export_with_workarounds(request: TraceRequest, shadowed: tuple[str, ...]) -
         outputs[:] = request.interface.outputs(result)
         return trees.plain(result)
 
-    with request.portable(devices.CPU) as (replica, swaps):
-        known = workarounds.KnownValues(model := replica.module)
+    with request.portable(devices.CPU) as (model, swaps):
+        known = workarounds.KnownValues(model)
         exported = _export(request, request.interface.wrap(model, watching, arrange), strict=False)
     return Program(request, exported, outputs, guards, skipped, swaps)
 
 
 def _export_strict(request: TraceRequest) -> Program:
     """Trace with Dynamo, which reads the bytecode. An `assert` on values is left out, as in a non-strict trace."""
-    with request.portable(devices.CPU) as (replica, swaps):
-        wrapper, outputs = strict_wrapper.wrap(request, replica.module)
+    with request.portable(devices.CPU) as (model, swaps):
+        wrapper, outputs = strict_wrapper.wrap(request, model)
         exported, guards, skipped = _export(request, wrapper, strict=True), _torch.Guards(), set[str]()
     guards.follow(node.meta["val"] for node in user_inputs(exported))
     for module in graphs_of(exported):

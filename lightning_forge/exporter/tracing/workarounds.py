@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -26,7 +27,9 @@ def model_namespaces(module: nn.Module) -> list[dict[str, Any]]:
     """Return the globals of the user's own source files, and of the libraries that the model's classes come from."""
     classes = {cls for layer in module.modules() for cls in type(layer).__mro__}
     packages = {cls.__module__.partition(".")[0] for cls in classes}
-    methods = (method for cls in classes for method in vars(cls).values() if inspect.isfunction(method))
+    hooks = [table for layer in module.modules() for table in _torch.forward_hooks(layer).values()]
+    tables: list[Any] = [*map(vars, (*classes, *module.modules())), *hooks]
+    methods = (method for table in tables for method in table.values() if type(method) is types.FunctionType)
     found = [(method.__code__.co_filename, method.__globals__) for method in methods]
     for name, source in list(sys.modules.items()):
         file = vars(source).get("__file__") if inspect.ismodule(source) else None

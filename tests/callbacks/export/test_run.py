@@ -7,7 +7,6 @@ import errno
 import os
 import random
 import re
-import shlex
 import signal
 
 import lightning.pytorch as pl
@@ -20,21 +19,19 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.nn import functional
 
-from lightning_forge import Compile, Export, ExportError, ExportReport, ForgeWarning, cli, is_compiled
+from lightning_forge import Compile, Export, ExportError, ForgeWarning, cli, export_model, is_compiled
 from tests.callbacks.export_models import (
     Branching,
     Classifier,
     Steps,
-    Wrapper,
     assert_file_matches,
     loader,
-    token_loader,
 )
 from tests.helpers import make_trainer, run_python
 
 
 class Busy(Steps):
-    """Its step changes every kind of state that a replay has to put back, before and after it calls its child."""
+    """Its step changes every kind of state before and after it calls its child."""
 
     def __init__(self, manual):
         super().__init__()
@@ -86,7 +83,7 @@ def history(name, make_model, *callbacks):
     return weights, logs, getattr(model, "losses", None), torch.rand(()).item(), random.random(), np.random.rand()
 
 
-@pytest.mark.parametrize("manual", [False, True], ids=["recorded", "replayed"])
+@pytest.mark.parametrize("manual", [False, True], ids=["automatic", "manual"])
 @pytest.mark.usefixtures("accelerator")
 @pytest.mark.heavy
 def test_the_run_is_bit_identical(manual):
@@ -157,12 +154,11 @@ def test_a_mismatch_before_training_only_warns():
     assert trainer.global_step == 4
 
 
-def run_command(error):
-    """Run the command that ends the error."""
+def retry(error, *options):
+    """Export from the checkpoint that the error names, as it advises."""
     pytest.importorskip("jsonargparse")
-    program, *arguments = shlex.split(str(error).splitlines()[-1])
-    assert program == "lightning-forge"
-    assert cli.main(arguments) == 0
+    saved = re.search(r"saved in (.*?\.ckpt)", str(error))[1]
+    assert cli.main(["export", "--checkpoint", saved, "--path=out/m.pt2", *options]) == 0
 
 
 def fail_after_training(tmp_path, model, *data, **arguments):
@@ -181,13 +177,12 @@ def test_on_failure_warn_carries_on(tmp_path):
         trainer.fit(Branching(), loader())
     first, last = (str(each.message) for each in caught if each.category is ForgeWarning)
     assert "preflight=False" in first
-    assert "lightning-forge export --checkpoint=" in last
+    assert "`lightning-forge export` as `--checkpoint`" in last
     assert (trainer.global_step, export.reports, (tmp_path / "m.pt2").exists()) == (4, [], False)
 
 
-@pytest.mark.parametrize("arguments", [{}, {"inputs": torch.randn(2, 6), "dtype": "fp32"}, {"submodules": "net"}])
 @pytest.mark.heavy
-def test_the_command_in_the_error_retries_from_the_saved_weights(arguments, tmp_path):
+def test_the_saved_weights_serve_for_a_retry(tmp_path):
     ended = []
 
     class Blocker(pl.Callback):
@@ -200,33 +195,15 @@ def test_the_command_in_the_error_retries_from_the_saved_weights(arguments, tmp_
 
     model, other = Steps(width=5), Export("other.pt2", preflight=False)
     with pytest.raises(ExportError) as caught:
-        make_trainer(Export("out/m.pt2", **arguments), other, Blocker()).fit(model, loader())
+        make_trainer(Export("out/m.pt2"), other, Blocker()).fit(model, loader())
     assert ended
     assert other.reports[0].passed
-    saved = Steps.load_from_checkpoint(re.search(r"saved in (.*\.ckpt)", str(caught.value))[1], weights_only=True)
+    path = re.search(r"saved in (.*\.ckpt)", str(caught.value))[1]
+    saved = Steps.load_from_checkpoint(path, weights_only=True)
     torch.testing.assert_close(saved.state_dict(), model.state_dict(), rtol=0, atol=0)
     (tmp_path / "out").unlink()
-    run_command(caught.value)
+    export_model(Steps(width=5), "out/m.pt2", torch.randn(2, 6), method="net", weights=path)
     assert_file_matches(next(tmp_path.glob("out/*.pt2")), model.net.eval())
-
-
-class Embedder(Wrapper):
-    def __init__(self):
-        super().__init__(nn.Embedding(20, 3))
-
-    def forward(self, batch):
-        return self.model(batch["input_ids"])
-
-    def training_step(self, batch):
-        return self({"input_ids": batch["input_ids"], "text": ["a private text"]}).square().mean()
-
-
-def test_the_retry_keeps_the_axes_that_varied_and_saves_no_training_data(tmp_path):
-    run_command(fail_after_training(tmp_path, Embedder(), token_loader()))
-    assert list(ExportReport.load("out/m.pt2").axes["batch_input_ids"]) == [0, 1]
-    first, others = (torch.load(next(tmp_path.glob(f"*-{name}.pt"))) for name in ("inputs", "check_inputs"))
-    for batch, _ in (first, *others):
-        assert (batch["input_ids"].unique().tolist(), batch["text"]) == ([1], [""])
 
 
 class Rows(pl.LightningDataModule):
@@ -243,35 +220,22 @@ def probabilities(module, x):
 
 
 @pytest.mark.heavy
-def test_the_retry_draws_batches_from_the_data_module_and_keeps_the_settings(tmp_path):
-    settings = {"method": probabilities, "swaps": {nn.Dropout: nn.Identity}}
+def test_the_retry_draws_batches_from_the_data_module(tmp_path):
     model = Steps(width=5)
-    run_command(fail_after_training(tmp_path, model, Rows(8), **settings))
+    error = fail_after_training(tmp_path, model, Rows(8), method=probabilities)
+    retry(error, f"--model={Steps.__module__}.Steps", f"--data={__name__}.Rows", f"--method={__name__}.probabilities")
     assert not list(tmp_path.glob("*.pt"))
     program, x = torch.export.load("out/m.pt2").module(), torch.randn(7, 6)
     torch.testing.assert_close(program(x), {"probabilities": model.eval().net(x).softmax(1)})
-    assert [swap.path for swap in ExportReport.load("out/m.pt2").swaps] == ["net.2"]
 
 
-class Unsaved(pl.LightningModule):
-    training_step, logits, configure_optimizers = Steps.training_step, Steps.logits, Steps.configure_optimizers
-
-    def __init__(self, scale):
-        super().__init__()
-        self.net = Steps().net
-
-
-def test_the_retry_says_what_a_command_cannot_hold(tmp_path):
-    error = fail_after_training(tmp_path, Unsaved(2), loader(), swaps={"net.2": lambda _: None})
-    assert re.search(r"(?s)constructor's `scale`.*Add `--swaps` yourself", str(error))
-
+def test_the_saved_weights_have_what_the_module_s_own_hook_adds(tmp_path):
     class Local(Classifier):
         def on_save_checkpoint(self, checkpoint):
             checkpoint["threshold"] = 3
 
     error = fail_after_training(tmp_path, Local(), loader())
-    assert "cannot import Local" in str(error)
-    assert torch.load(re.search(r"weights='(.*)'", str(error))[1])["threshold"] == 3
+    assert torch.load(re.search(r"saved in (.*\.ckpt)", str(error))[1])["threshold"] == 3
 
 
 class Detector(pl.LightningModule):

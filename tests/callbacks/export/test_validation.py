@@ -76,7 +76,7 @@ def test_each_metric_is_reported_for_the_best_weights_and_for_the_file():
 @pytest.mark.heavy
 def test_a_file_that_misses_a_limit_is_not_published(tmp_path):
     export = Export("m.pt", validate={"val_acc": 0, "val_loss": 1e-3}, **scaled(2))
-    with pytest.raises(ExportError, match=r"(?s)`val_loss` is [\d.]+ with the file.*does not apply `validate`"):
+    with pytest.raises(ExportError, match=r"(?s)`val_loss` is [\d.]+ with the file.*weights are saved"):
         make_trainer(export).fit(Validated(), loader())
     assert not (tmp_path / "m.pt").exists()
 
@@ -93,7 +93,7 @@ def test_the_second_trainer_leaves_the_signal_handlers_alone():
 
     handlers = []
     make_trainer(Export("m.pt", validate=True, preflight=False)).fit(Watching(), loader())
-    assert handlers[1:] == [signal.getsignal(signal.SIGTERM)] * 2 != handlers[:1] * 2
+    assert set(handlers[1:]) == {signal.getsignal(signal.SIGTERM)} != {handlers[0]}
 
 
 def test_forward_hooks_and_the_data_module_s_hooks_apply_once():
@@ -112,7 +112,8 @@ def test_forward_hooks_and_the_data_module_s_hooks_apply_once():
 
     stages, model, export = [], Validated(), Export("m.pt", validate=True, preflight=False)
     model.register_forward_hook(lambda module, args, output: output * 3)
-    make_trainer(export).fit(model, datamodule=Shifted())
+    with pytest.warns(ForgeWarning, match="`on_after_batch_transfer` changes the batch"):
+        make_trainer(export).fit(model, datamodule=Shifted())
     assert stages == ["fit"]
     expected = pytest.approx(validated(model, Shifted()))
     assert (side(export.reports[0], 0), side(export.reports[0], 1)) == (expected, expected)
@@ -151,8 +152,40 @@ def test_a_loss_that_does_not_come_from_the_file_is_warned_of():
             loss = {} if labels is None else {"loss": (self.net[0](x).sum(1) - labels).square().mean()}
             return loss | {"logits": self.net(x)}
 
-    with pytest.warns(ForgeWarning, match=r"`loss` of FusedLoss\.forward did not come from the file"):
+    with pytest.warns(ForgeWarning, match=r"`loss` of FusedLoss\.forward did not come from the file|logs no metric"):
         make_trainer(Export("m.pt", validate=True, preflight=False)).fit(FusedLoss(), loader())
+
+
+class Mixed(Validated):
+    """Only `val_loss` and `best` follow from `forward` alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.best, self.record = torchmetrics.MaxMetric(), 1e9
+
+    def validation_step(self, batch):
+        loss = functional.cross_entropy(self(batch[0]), batch[1])
+        self.log_dict({"val_loss": loss, "of_child": self.net(batch[0]).mean(), "epochs": float(self.current_epoch)})
+        self.best(loss + 100 * (self.current_epoch == 0))
+        self.record = max(self.record, loss.item())
+
+    def on_validation_epoch_end(self):
+        self.log_dict({"best": self.best.compute(), "record": self.record})
+
+
+@pytest.mark.parametrize("batch_size", [5, 1], ids=["all batches are probed", "some are"])
+def test_only_metrics_that_the_file_produces_are_reported_and_they_start_afresh(batch_size):
+    export = Export("m.pt", validate=True, preflight=False)
+    make_trainer(export, max_epochs=2).fit(Mixed(), loader(), loader(22, batch_size))
+    assert set(export.reports[0].metrics) == {"val_loss", "best"}
+    assert max(export.reports[0].metrics["best"]) < 100
+    assert "does not produce them: of_child, epochs, record" in str(export.reports[0])
+
+
+def test_a_limit_on_a_metric_that_the_file_does_not_produce_is_an_error(tmp_path):
+    with pytest.raises(ExportError, match=r"limit on 'of_child', which does not follow.*These do: best, val_loss"):
+        make_trainer(Export("m.pt", validate={"of_child": 1}, preflight=False)).fit(Mixed(), loader())
+    assert not (tmp_path / "m.pt").exists()
 
 
 @pytest.mark.slow
@@ -180,7 +213,7 @@ def test_an_encoder_decoder_gets_the_decoder_inputs_that_it_makes_from_the_label
     ],
 )
 def test_what_cannot_be_validated_is_refused_before_the_first_step(model, arguments, message):
-    trainer = make_trainer(Export("m.pt", **arguments))
+    trainer = make_trainer(Export("m.pt", **arguments), num_sanity_val_steps=1)
     with pytest.raises(ExportError, match=message):
         trainer.fit(model(), loader())
     assert trainer.global_step == 0

@@ -146,7 +146,7 @@ def test_a_branch_on_length_one_that_matters_is_enforced():
 
 def test_a_number_that_changes_between_batches_is_refused():
     model = module_of(lambda self, x, scale: x * scale)
-    with pytest.raises(ExportError, match=r"`scale`.*Pass it as a tensor"):
+    with pytest.raises(ExportError, match=r"`scale`.*`inputs=`"):
         export_observed(model, "m.pt2", [(rows(), 1.0), (rows(), 2.0)])
 
 

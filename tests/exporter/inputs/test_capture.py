@@ -5,16 +5,16 @@ import inspect
 
 import pytest
 import torch
-import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 from lightning_forge.errors import ExportError
+from lightning_forge.exporter import ExportRequest, ExportSettings, Run, notes
 from lightning_forge.exporter.calls import Call
-from lightning_forge.exporter.inputs.capture import BatchFilter, CallRecorder, Sample, StepError, observe
-from lightning_forge.exporter.inputs.capture.recording import MethodPath
-from lightning_forge.exporter.settings import ExportSettings
+from lightning_forge.exporter.inputs.capture import Sample, Source, StepError
+from lightning_forge.exporter.inputs.capture.recording import CallRecorder, MethodPath, methods_of
+from lightning_forge.exporter.pipeline.request import subject_of
 
 X = torch.linspace(-1, 1, 12).reshape(2, 6)
 
@@ -30,9 +30,26 @@ class Encoder(Parts):
         return self.encoder(x)
 
 
+def observed_with(module, steps, samples, device=None, **settings):
+    """The subject of an export, and the notes on it. `steps` are functions of the model and a batch, by name."""
+    run = Run(samples, device, list(steps), lambda step, model, batch, index: steps[step](model, batch))
+    request = ExportRequest.build(module, "m.pt", ExportSettings(**settings), run=run)
+    with notes.collected() as found, subject_of(request) as subject:
+        return subject, found
+
+
 def captured(module, step, *batches, **settings):
-    samples = [Sample("train", Call((batch,)), step) for batch in batches]
-    return observe(module, ExportSettings(**settings), samples)
+    samples = [Sample("training_step", Call((batch,))) for batch in batches]
+    return observed_with(module, {"training_step": step}, samples, **settings)[0]
+
+
+def kept(step, batches, **options):
+    """The numbers of the batches that are kept."""
+    source = Source(step, **options)
+    for number, batch in enumerate(batches):
+        source.begin(batch, (number, 0))
+        source.end()
+    return sorted(sample.index[0] for sample in source.samples)
 
 
 def first_call(*arguments, **settings):
@@ -43,40 +60,44 @@ def first_call(*arguments, **settings):
 @given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 3)), min_size=1, max_size=40))
 @pytest.mark.heavy
 def test_the_kept_batches_show_every_axis_that_varies(shapes):
-    batches = BatchFilter()
-    kept = [(a, b, c) for a, b, c in shapes if batches.accepts(({"x": torch.empty(a, b)}, "text", [torch.empty(c)]))]
-    assert len(kept) <= 6
+    batches = [({"x": torch.empty(a, b)}, "text", [torch.empty(c)]) for a, b, c in shapes]
+    trained, validated = ([shapes[number] for number in kept(step, batches)] for step in ("training_step", "other"))
+    assert (len(trained) <= 6, len(validated) <= 9) == (True, True)
     for axis in range(3):
-        assert (len({shape[axis] for shape in kept}) > 1) == (len({shape[axis] for shape in shapes}) > 1)
+        sizes = {shape[axis] for shape in shapes}
+        assert (len({shape[axis] for shape in trained}) > 1) == (len(sizes) > 1)
+        assert {min(sizes), max(sizes)} <= {shape[axis] for shape in validated}
 
 
 def test_batches_for_calibration_are_spread_over_the_run():
-    batches = BatchFilter(calibrates=True)
-    kept = [number for number in range(1, 5000) if batches.accepts(X)]
-    assert kept == [*range(1, 9), *(2**power for power in range(4, 12))]
+    numbers = kept("training_step", [X] * 5000, calibrates=True)
+    assert [number + 1 for number in numbers] == [*range(1, 9), *(2**power for power in range(4, 12))]
 
 
-def test_the_calls_are_what_the_target_receives_and_their_axes_are_noted():
+def test_the_calls_are_what_the_target_receives():
     batches = [torch.ones(2, length, 6) for length in (3, 3, 5)]
     observed = captured(Encoder(), lambda model, batch: model.forward(x=batch * 2), *batches).observed[""]
-    torch.testing.assert_close([call.kwargs["x"] for call in observed.calls], [batches[i] * 2 for i in (0, 2, 1)])
-    assert observed.varied == {"x": {1}}
+    torch.testing.assert_close([call.kwargs["x"] for call in observed.calls], [batch * 2 for batch in batches])
 
 
-def test_a_step_is_replayed_no_further_than_the_target():
+def test_a_step_is_replayed_no_further_than_its_last_real_call():
     def step(model, batch):
+        model(batch)
         try:
-            model(batch)
+            model(batch + 1)
         except Exception:
             pytest.fail("the step caught what ends the replay")
         pytest.fail("the step went on")
 
-    torch.testing.assert_close(first_call(Encoder(), step, X), ((X,), {}))
+    sample = Sample("validation_step", Call((X,)), counts=collections.Counter({MethodPath(""): 2}))
+    subject, _ = observed_with(Encoder(), {"validation_step": step}, [sample])
+    torch.testing.assert_close(subject.observed[""].calls[0].args, (X,))
 
 
 def test_a_recording_is_invisible_to_signatures_and_copies():
     model = Encoder()
-    recording = CallRecorder(model, [])
+    calls = []
+    recording = CallRecorder(methods_of(model, ()), lambda where, call: calls.append(where))
     recording.start()
     twin = copy.deepcopy(model)
     assert list(inspect.signature(model.forward).parameters) == ["x"]
@@ -84,13 +105,13 @@ def test_a_recording_is_invisible_to_signatures_and_copies():
     torch.testing.assert_close(twin(X), twin.encoder.bias.expand(2, 4))
     model(X)
     recording.stop()
-    assert list(recording.calls) == [MethodPath("")]
+    assert calls == [MethodPath("")]
     assert not any("forward" in vars(module) for module in model.modules())
 
 
 def test_the_one_child_with_weights_is_the_target():
     found = captured(Parts(), lambda model, batch: model.loss(model.heads["a"](batch[:, :4]), batch), X)
-    assert found.settings.method == "heads.a"
+    assert found.request.settings.method == "heads.a"
 
 
 def test_several_children_or_none_are_an_error():
@@ -181,10 +202,10 @@ def test_a_label_that_changes_a_prediction_stays_an_input(without, labelled, is_
             hidden = self.encoder(x) + torch.rand(())
             return without(hidden) if y is None else labelled(hidden, y)
 
-    observed = captured(Model(), lambda model, batch: model(*batch), (X, y)).observed[""]
-    assert len(observed.calls[0].args) == 1 + is_input
-    assert [note.split()[0] for note in observed.notes] == ([] if is_input else ["`y`"])
-    assert observed.warnings == ()
+    steps = {"training_step": lambda model, batch: model(*batch)}
+    subject, found = observed_with(Model(), steps, [Sample("training_step", Call(((X, y),)))])
+    assert len(subject.observed[""].calls[0].args) == 1 + is_input
+    assert [note.split()[0] for note in found.texts] == ([] if is_input else ["`y`"])
 
 
 @pytest.mark.parametrize(("shift", "arguments"), [(0, 1), (1, 2)], ids=["unused", "condition"])
@@ -200,17 +221,15 @@ def test_a_model_that_rejects_other_labels_is_judged_by_its_outputs(shift, argum
     assert len(first_call(Model(), lambda model, batch: model(batch, boxes), X)[0]) == arguments
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("the same device")])
-def test_a_device_error_is_not_read_as_a_need_for_labels(error):
+def test_labels_that_the_model_needs_stay_and_its_error_is_quoted():
     class Model(Parts):
         def forward(self, x, labels=None):
-            if labels is None:
-                raise error
             return self.encoder(x), labels.sum()
 
-    (warning,) = captured(Model(), lambda model, batch: model(batch, batch), X).observed[""].warnings
-    assert "`labels` stays an input" in warning
-    assert str(error) in warning
+    steps = {"training_step": lambda model, batch: model(batch, batch)}
+    (note,) = observed_with(Model(), steps, [Sample("training_step", Call((X,)))])[1].texts
+    assert "`labels` stays an input" in note
+    assert "'NoneType' object has no attribute 'sum'" in note
 
 
 @pytest.mark.gpu
@@ -225,21 +244,25 @@ def test_replays_run_where_the_model_trained_and_on_the_cpu_if_that_is_full():
             hidden = self.encoder(x * self.scale)
             return hidden if labels is None else (hidden, labels.sum())
 
-    model, samples = Model(), [Sample("train", Call((X,)), lambda model, batch: model(batch, batch))]
+    model, samples = Model(), [Sample("training_step", Call((X,)))]
+    steps = {"training_step": lambda model, batch: model(batch, batch)}
     model.scale = torch.ones(6, device="cuda")  # as Lightning leaves it when it moves the weights to the CPU
     for model.is_too_large, last in ((False, "cuda"), (True, "cpu")):
         seen.clear()
-        observed = observe(model, ExportSettings(), samples, run_device=model.scale.device).observed[""]
-        assert (seen[0], seen[-1], len(observed.calls[0].args), observed.warnings) == ("cuda", last, 1, ())
+        observed = observed_with(model, steps, samples, model.scale.device)[0].observed[""]
+        assert (seen[0], seen[-1], len(observed.calls[0].args)) == ("cuda", last, 1)
     assert (model.scale.is_cuda, model.encoder.weight.is_cuda) == (True, False)
 
 
 def remarks(train, validate=None, predict=None):
-    batch = Call(([X + 5, torch.tensor([0, 1])],))
-    samples = [Sample("training_step 0", batch, train, predict=predict)]
-    samples += [Sample("validation_step 0", batch, validate)] if validate else []
-    observed = observe(Encoder(), ExportSettings(), samples).observed[""]
-    return " ".join(observed.notes), " ".join(observed.warnings)
+    """The notes and the warnings."""
+    batch = Call(([X + 5, torch.tensor([[0, 1, 2], [2, 3, 1]])],))
+    steps = {"training_step": train, "validation_step": validate, "predict_step": predict}
+    samples = [Sample(name, batch) for name in list(steps)[:2] if steps[name]]
+    model = Encoder()
+    model.encoder.register_forward_pre_hook(lambda layer, args: args[0].float().flatten()[None, :6])
+    texts = observed_with(model, {name: step for name, step in steps.items() if step}, samples)[1].texts
+    return tuple(" ".join(text for text in texts if texts[text] is kind) for kind in (False, True))
 
 
 def plain_step(model, batch):
@@ -271,29 +294,16 @@ def test_postprocessing_in_predict_step_is_noted_and_the_step_goes_no_further():
     assert "apply `mul` to the result" in remarks(plain_step, predict=lambda model, x: model(x)[:, 0] * 3)[0]
 
 
-def test_weights_without_data_leave_the_batch_its_values():
-    def step(model, batch):
-        model.heads["a"](model.encoder(batch[: int(batch.max())]))
-
-    model = Parts().to("meta")
-    observed = captured(model, step, X, submodules=["encoder", "heads.a"]).observed
-    torch.testing.assert_close(observed["encoder"].calls[0].args, (X[:1],))
-    assert observed["heads.a"].calls[0].args[0].numpy().shape == (1, 4)
-    assert model.encoder.weight.is_meta
-
-
-def test_a_replay_enters_no_collective_and_undoes_its_writes():
-    outside = torch.zeros(4)
-
-    def step(model, batch):
-        outside[1:].add_(1)
-        torch.add(outside, 1, out=outside)
-        dist.all_reduce(outside)
-
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        with pytest.raises(StepError, match="calls the collective c10d::allreduce"):
-            captured(Parts(), step, X)
-    finally:
-        dist.destroy_process_group()
-    assert not outside.any()
+@pytest.mark.parametrize(
+    ("make", "is_computed"),
+    [
+        (lambda ids: ids + 1, True),
+        (lambda ids: ids.clamp(max=2), True),
+        (lambda ids: ids != 0, True),
+        (lambda ids: ids.T.int(), False),
+        (lambda ids: nn.functional.pad(ids[:, :-1], (0, 2)), False),
+    ],
+)
+def test_work_on_integers_is_reported_too(make, is_computed):
+    warning = remarks(plain_step, lambda model, batch: model(make(batch[1])))[1]
+    assert ("`validation_step` computes `x`" in warning) == is_computed

@@ -6,8 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_forge import ExportError, ForgeWarning, export_model
-from lightning_forge.exporter.model.device_asserts import NoDeviceAsserts
-from tests.exporter.models import assert_matches, module_of, rows
+from tests.exporter.models import assert_matches, checking, module_of, rows
 
 
 def tight(is_too_much):
@@ -22,8 +21,8 @@ def tight(is_too_much):
 def test_checks_that_run_out_of_memory_are_dropped_out_loud():
     with pytest.warns(ForgeWarning, match="ran out of memory") as caught:
         report = export_model(tight(lambda x: len(x) > 4), "m.pt", rows())
-    assert "was not checked on them" in str(caught[-1].message)
-    assert str(caught[-1].message) in report.notes
+    assert any("was not checked on them" in str(each.message) for each in caught)
+    assert {str(each.message) for each in caught} <= set(report.notes)
     assert (report.axes, report.tolerance) == ({"x": {0: "batch"}}, 1e-4)
 
 
@@ -41,7 +40,7 @@ def test_a_reference_that_is_narrower_for_lack_of_memory_is_a_warning():
 @pytest.mark.parametrize("most", [0, 1], ids=["the example", "a larger batch"])
 def test_a_full_gpu_costs_neither_a_check_nor_the_tolerance(most):
     model = tight(lambda x: x.is_cuda and len(x) > most).cuda()
-    with pytest.warns(ForgeWarning, match="out of memory on cuda:0.*in float32 on cpu"):
+    with pytest.warns(ForgeWarning, match="reference outputs on the CPU, not on cuda:0.*out of memory"):
         report = export_model(model, "m.pt2", rows(1))
     assert (report.axes, report.tolerance, "batch 4" in report.checks) == ({"x": {0: "batch"}}, 1e-4, True)
     assert_matches("m.pt2", model.cpu(), rows(9))
@@ -77,9 +76,9 @@ class DeviceKernels(TorchDispatchMode):
 )
 def test_a_generated_input_never_reaches_a_gpu_kernel_that_would_assert(kernel, call):
     x, valid, invalid = rows().cuda(), torch.tensor([3]).cuda(), torch.tensor([4]).cuda()
-    with DeviceKernels() as launched, NoDeviceAsserts(), pytest.raises((RuntimeError, IndexError)):
+    with DeviceKernels() as launched, checking(), pytest.raises((RuntimeError, IndexError)):
         call(x, invalid)
     assert kernel not in launched.names
-    with DeviceKernels() as launched, NoDeviceAsserts():
+    with DeviceKernels() as launched, checking():
         call(x, valid)
     assert kernel in launched.names

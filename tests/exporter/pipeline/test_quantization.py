@@ -103,7 +103,7 @@ def test_a_failed_check_keeps_a_float_file_from_being_published():
 
 
 def test_a_file_that_is_not_faster_gets_a_warning(monkeypatch):
-    monkeypatch.setattr(quantization, "median_latency", lambda call: (call(), 1.0))
+    monkeypatch.setattr(quantization, "median_latency", lambda call, seconds: (call(), 1.0))
     with pytest.warns(ForgeWarning, match="is not faster in int8"):
         export_model(wide(), "m.onnx", torch.randn(8, 64), quantize="int8")
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from lightning_forge import ExportError, ForgeWarning, export_model
 from lightning_forge.exporter import ExportRequest, ExportSettings, Run, run_export
-from lightning_forge.exporter.runtimes import onnx_runtime
+from lightning_forge.exporter.runtimes import onnx_runtime, onnx_session
 from tests.exporter.models import rows
 
 CUDA = torch.device("cuda", 0)
@@ -18,15 +18,28 @@ def provider(monkeypatch):
     """Returns a function that installs a CUDA provider which calls `before_run(input names)` at each run."""
 
     def install(before_run):
-        class Session(onnxruntime.InferenceSession):
-            def run(self, outputs, inputs):
-                before_run(list(inputs))
-                return super().run(outputs, inputs)
+        class Session(onnx_session.Session):
+            def __init__(self, build, model, gpu, threads):
+                super().__init__(model, None, threads)
+                self.is_cuda = gpu is not None
 
-            def get_provider_graph_assignment_info(self):
-                return []
+            def describe(self):
+                provider, *rest = super().describe()
+                return onnx_session.CUDA if self.is_cuda else provider, *rest
 
-        monkeypatch.setattr(onnx_runtime, "_on_cuda", lambda model, *_: Session(model, None, ["CPUExecutionProvider"]))
+            def run(self, inputs):
+                if self.is_cuda:
+                    before_run(list(inputs))
+                return super().run(inputs)
+
+            def placement(self):
+                return {}
+
+            def close(self):
+                pass
+
+        monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [onnx_session.CUDA, onnx_session.CPU])
+        monkeypatch.setattr(onnx_runtime, "Remote", Session)
 
     return install
 
@@ -44,7 +57,7 @@ def test_a_provider_that_fails_when_it_runs_is_blamed(provider, fails_on):
     with pytest.warns(ForgeWarning, match="on the CPU, not on cuda:0.*cuDNN is unavailable"):
         (report,) = run_export(request)
     assert (report.passed, report.device) == (True, "cpu")
-    with pytest.raises(ExportError, match=r"could not be verified on cuda:0.*CUDA provider failed"):
+    with pytest.raises(ExportError, match=r"could not be verified on cuda:0.*CUDA.*failed"):
         export_model(nn.Linear(6, 2), "m.onnx", rows(), device="cuda")
 
 

@@ -57,16 +57,15 @@ def _export(request: TraceRequest, *, lenient: bool) -> Traced:
     dynamic_axes: dict[str, dict[int, str]] = {}
     for (name, axis), label in request.axes.names.items():
         dynamic_axes.setdefault(f"input.{name}", {})[axis] = label
-    with request.portable(devices.CPU) as (replica, swaps), _torch.no_onnx_log():
-        flat, file = _Flat(request, replica.module, lenient), io.BytesIO()
+    with request.portable(devices.CPU) as (module, swaps), _torch.no_onnx_log():
+        flat, file = _Flat(request, module, lenient), io.BytesIO()
         options: dict[str, Any] = {
             "input_names": names,
             "dynamic_axes": dynamic_axes,
             "opset_version": request.settings.opset,
         }
         try:
-            with replica.guard:
-                torch.onnx.export(flat, tuple(tensors), file, dynamo=False, **options)  # type: ignore[arg-type]
+            torch.onnx.export(flat, tuple(tensors), file, dynamo=False, **options)  # type: ignore[arg-type]
         except ExportError as error:
             if lenient or not isinstance(error, ValueBranchError) or not flat.watcher.reads_integers:
                 raise

@@ -93,6 +93,10 @@ class Replay:
             running.add(where)
             try:
                 result = method(*args, **kwargs)
+            except Exception:  # so this is no call to answer
+                played.calls.clear()
+                played.counts.clear()
+                raise
             finally:
                 running.discard(where)
             results.tensors += (outputs := [tensor for _, tensor in trees.tensors(result)])

@@ -89,7 +89,9 @@ def upsample_nearest(x: Tensor, output_size: Sequence[int] | None, scale_factors
     return x
 
 
-@decomposes(aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec, aten.upsample_bicubic2d.vec)
+@decomposes(
+    aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec, aten.upsample_bicubic2d.vec
+)
 def upsample_linear(x: Tensor, output_size: Any, align_corners: bool, scale_factors: Sequence[float] | None) -> Any:
     """`Resize` computes the new size in float32, from a factor that float32 may not hold."""
     is_exact = all(float(np.float32(scale)) == scale for scale in scale_factors or ())
