@@ -56,7 +56,7 @@ def watch(module: nn.Module, version: Callable[[Tensor], object]) -> Callable[[]
     alive: list[Any] = []  # so that no `id` is used again
 
     def snapshot() -> dict[str, object]:
-        named = {name: value for name, value in _walk(module) if name is not None}
+        named = {name: value for name, value in _walk(module) if name is not None and not callable(value)}
         alive.extend(named.values())
         return {name: version(x) if isinstance(x, Tensor) else _comparable(x) for name, x in named.items()}
 

@@ -86,8 +86,8 @@ class Replay:
         def around(where: MethodPath, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if where in running:
                 return method(*args, **kwargs)
-            call = Call(args, kwargs)
-            source.add(where, call)
+            earlier, results.tensors = results.tensors, []  # the step is not ended in the middle of a call
+            source.add(where, call := Call(args, kwargs))
             names = changed()
             expected = self._in_first_state(replica, where, call, names)
             running.add(where)
@@ -99,10 +99,12 @@ class Replay:
                 raise
             finally:
                 running.discard(where)
-            results.tensors += (outputs := [tensor for _, tensor in trees.tensors(result)])
-            tolerance = compare.TOLERANCES[self.reference.accuracy]
-            if expected is not None and not compare.agree(expected, outputs, tolerance):
+            outputs, self.has_called = [tensor for _, tensor in trees.tensors(result)], True
+            if expected is not None and not compare.agree(
+                expected, outputs, compare.TOLERANCES[self.reference.accuracy]
+            ):
                 self.conflicts += names or ["the model"]
+            results.tensors = [*earlier, *outputs]
             return result
 
         for where in self.targets:
@@ -149,10 +151,9 @@ class Replay:
         self, replica: Replica, where: MethodPath, call: Call, changed: list[str]
     ) -> dict[str, Tensor] | None:
         """Keep the model's state at the first call. For a later call in another state, return its result in that."""
-        is_first, self.has_called = not self.has_called, True
         if self.reference.fake is not None or (not changed and self.state is None) or (given := copied(call)) is None:
             return None
-        if is_first:
+        if not self.has_called:
             kept = Replica(replica.module)
             replica.guard.share_with(kept.guard)
             self.state = kept.module
