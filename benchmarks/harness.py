@@ -1,5 +1,6 @@
 """Measuring in fresh processes, and storing the results that `benchmarks.report` turns into a page."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import json
@@ -64,31 +65,44 @@ class Row:
 
 
 class Usage:
-    """Wall time, CPU time and peak added resident memory of a block, sampled every 5 ms."""
+    """Wall time, CPU time and peak added resident memory of a block and its child processes, sampled every 5 ms."""
 
     seconds = cpu_seconds = peak_mib = 0.0
 
     def __enter__(self) -> Self:
         self._process = psutil.Process()
-        self._base = self._peak = self._process.memory_info().rss
+        self._base = self._peak = self._resident()
         self._done = threading.Event()
         self._sampler_seconds = 0.0
         self._sampler = threading.Thread(target=self._sample, daemon=True)
         self._sampler.start()
-        self._start, self._cpu_start = time.perf_counter(), time.process_time()
+        self._start, self._cpu_start = time.perf_counter(), self._cpu_time()
         return self
+
+    def _cpu_time(self) -> float:
+        """A child counts once it has ended."""
+        times = self._process.cpu_times()
+        return time.process_time() + times.children_user + times.children_system
+
+    def _resident(self) -> int:
+        total = self._process.memory_info().rss
+        for child in self._process.children():
+            with contextlib.suppress(psutil.Error):
+                if child.cmdline() != self._process.cmdline():  # until it has started, it shares this one's memory
+                    total += child.memory_info().rss
+        return total
 
     def _sample(self) -> None:
         while not self._done.wait(0.005):
-            self._peak = max(self._peak, self._process.memory_info().rss)
+            self._peak = max(self._peak, self._resident())
         self._sampler_seconds = time.thread_time()
 
     def __exit__(self, *error: object) -> None:
         self.seconds = time.perf_counter() - self._start
         self._done.set()
         self._sampler.join()
-        self.cpu_seconds = time.process_time() - self._cpu_start - self._sampler_seconds
-        self.peak_mib = (max(self._peak, self._process.memory_info().rss) - self._base) / MIB
+        self.cpu_seconds = self._cpu_time() - self._cpu_start - self._sampler_seconds
+        self.peak_mib = (max(self._peak, self._resident()) - self._base) / MIB
 
     def figures(self) -> dict[str, float]:
         return {"seconds": self.seconds, "cpu_seconds": self.cpu_seconds, "peak_mib": self.peak_mib}

@@ -280,7 +280,7 @@ class Export(ForgeCallback):
                 return
             self._print(trainer, f"Export: {result}")
             for mismatch in result.mismatches:
-                advice = "The weights are untrained, so training goes on; the export will fail if this persists."
+                advice = "The model is untrained, so training goes on; the export will fail if this persists."
                 _warn(trainer, f"{mismatch}\n{advice}")
 
     @contextlib.contextmanager

@@ -30,6 +30,7 @@ from lightning_forge.exporter import (
     check_destination,
     check_packages,
     diagnostics,
+    has_example,
     needs_batches,
     run_export,
     run_preflight,
@@ -37,6 +38,7 @@ from lightning_forge.exporter import (
 from lightning_forge.exporter.inputs.capture import StepError
 from lightning_forge.exporter.inputs.capture.samples import TRAINING, VALIDATION
 from lightning_forge.exporter.model.checkpoint import provenance
+from lightning_forge.exporter.model.guard import Guard
 from lightning_forge.exporter.model.reference import ExampleError
 from lightning_forge.exporter.notes import Notes
 from lightning_forge.exporter.verification.determinism import StateError
@@ -80,7 +82,7 @@ class ExportRun:
         self.log_dir = str(trainer.log_dir or trainer.default_root_dir)
         self.paths = paths or (f"{self.log_dir.rstrip('/')}/model.onnx",)
         self.sampler = Sampler(trainer, settings)
-        self.preparation = Preparation(trainer)
+        self.preparation = Preparation(trainer, is_sharded=self.strategy.is_sharded)
         self.undo = contextlib.ExitStack()  # for what the callback puts on the module
         self.preflight_waits = 0  # how often in a row the model could not run yet
         self._initial = InitialState(trainer, self.module) if best or settings.weights is not None else None
@@ -187,13 +189,20 @@ class ExportRun:
         if has_not_trained and (settings.generate or needs_batches(plain, settings, self.inputs)):
             sampler.draw(TRAINING, trainer.train_dataloader)
         if trainer.enable_validation and not any(sample.step == VALIDATION for sample in sampler.samples):
-            sampler.draw(VALIDATION, whole_validation_loaders(trainer))
+            try:
+                with Guard():
+                    sampler.draw(VALIDATION, whole_validation_loaders(trainer))
+            except Exception as error:
+                logger.debug("No validation batch could be drawn.", exc_info=True)
+                said.texts[f"No validation has run, and drawing a batch for one raised {type(error).__name__}."] = False
         source = {"global_step": str(trainer.global_step), "epoch": str(trainer.current_epoch)}
         progress = {"global_step": trainer.global_step, "current_epoch": max(trainer.current_epoch - 1, 0)}
         if settings.weights is not None and "epoch" in (saved := provenance(settings.weights)):
             progress = {"global_step": int(saved.get("global_step", 0)), "current_epoch": int(saved["epoch"])}
         run = sampler.run(self.strategy.device, has_ended=True, **progress)
-        run = dataclasses.replace(run, provenance=source, notes=said | run.notes)
+        run = dataclasses.replace(
+            run, provenance=source, notes=said if has_example(plain, self.inputs) else said | run.notes
+        )
         run = self.preparation.added_to(run, with_callbacks=settings.weights is None)
         if self._initial is not None:
             run = dataclasses.replace(run, attributes=self._initial.attributes)

@@ -11,9 +11,10 @@ from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_forge.callbacks._lightning import overrides
 from lightning_forge.callbacks.export import inert
+from lightning_forge.common import trees
 from lightning_forge.common.compiled import is_compiled_method
 from lightning_forge.common.methods import Interceptor
-from lightning_forge.common.randomness import rewound
+from lightning_forge.common.randomness import GENERATORS, rewound
 from lightning_forge.exporter import ExportSettings, Run, notes
 from lightning_forge.exporter.calls import Call
 from lightning_forge.exporter.inputs.capture import Sample, Source
@@ -99,7 +100,7 @@ class Sampler:
     def draw(self, step: str, loaders: Any) -> None:
         """Take batches from the data loaders of `step`, through the hooks that they would pass in a run."""
         combined = CombinedLoader(loaders, "min_size" if step == TRAINING else "sequential")
-        with rewound():
+        with rewound((), generators_in(combined.flattened)):
             for batch, batch_idx, dataloader_idx in itertools.islice(combined, _BATCHES_DRAWN):
                 batch = self._trainer.precision_plugin.convert_input(batch)
                 self._loaded = copied(Call((batch,))) if self._hooks and not batch_idx else None
@@ -140,6 +141,12 @@ class Sampler:
     def _narrow(self, key: tuple[str, int], sample: Sample) -> None:
         wanted = {*sample.counts, *self.targets, MethodPath("")}
         self._methods[key] = {where: owner for where, owner in self._methods[key].items() if where in wanted}
+
+
+def generators_in(loaders: list[Any]) -> list[Any]:
+    """Return the random generators that the loaders, their samplers and their data sets hold."""
+    found = [leaf for loader in loaders for _, leaf in trees.leaves(trees.children(loader), opaque=GENERATORS)]
+    return [leaf for leaf in found if isinstance(leaf, GENERATORS)]
 
 
 def _owner_of_hook(trainer: Any, name: str) -> Any:

@@ -20,11 +20,11 @@ from torchmetrics import Metric
 
 from lightning_forge.callbacks._lightning import overrides, run_alone, whole_validation_loaders
 from lightning_forge.callbacks.export import inert
+from lightning_forge.callbacks.export.sampling import generators_in
 from lightning_forge.callbacks.export.substitution import DISTORTIONS, Distortion, Substitute
-from lightning_forge.common import trees
 from lightning_forge.common.arguments import number, suggest
 from lightning_forge.common.names import listing
-from lightning_forge.common.randomness import GENERATORS, rewound
+from lightning_forge.common.randomness import rewound
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices, diagnostics, notes
 from lightning_forge.exporter.model import precision
@@ -168,7 +168,7 @@ class Validation:
         with contextlib.ExitStack() as stack:
             if device != real.strategy.root_device:  # where its fused kernels do not run
                 stack.enter_context(portable_layers(module, self._swaps))
-            stack.enter_context(rewound([device], _generators_in(_flat(self._loaders))))
+            stack.enter_context(rewound([device], generators_in(_flat(self._loaders))))
             stack.enter_context(_quiet())
             stack.enter_context(replica.guard)
             _make_independent(module)
@@ -257,12 +257,6 @@ def _make_independent(module: nn.Module) -> None:
 
 def _flat(loaders: Any) -> list[Any]:
     return list(pl.utilities.CombinedLoader(getattr(loaders, "iterables", loaders)).flattened)
-
-
-def _generators_in(loaders: list[Any]) -> list[Any]:
-    """Return the random generators that the loaders, their samplers and their data sets hold."""
-    found = [leaf for loader in loaders for _, leaf in trees.leaves(trees.children(loader), opaque=GENERATORS)]
-    return [leaf for leaf in found if isinstance(leaf, GENERATORS)]
 
 
 @contextlib.contextmanager

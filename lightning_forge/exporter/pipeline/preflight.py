@@ -29,13 +29,13 @@ LARGE_BYTES = 2 * 10**9
 
 @dataclasses.dataclass(frozen=True)
 class Preflight:
-    """What a preflight left out, and the numerical mismatches that it found."""
+    """What a preflight left out, and the problems that it found and that training may cure."""
 
     skipped: tuple[str, ...]
     mismatches: tuple[str, ...]
 
     def __str__(self) -> str:
-        outcome = "found a numerical mismatch" if self.mismatches else "passed"
+        outcome = "found a problem that training may cure" if self.mismatches else "passed"
         return "\n  ".join([f"the preflight {outcome}{' in part' if self.skipped else ''}.", *self.skipped])
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ _FIRST_BATCHES, _MOST_BATCHES = 3, 12
 _CALIBRATION_BATCHES, _CALIBRATION_ELEMENTS = 16, 1 << 26
 _MOST_METHODS, _MOST_CALLS, _MOST_VALUES = 4, 8, 4
 _NO_TENSOR = torch.empty(0)
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(eq=False)
@@ -104,13 +107,19 @@ class Source:
         is_copied = bool(reasons) and not self._is_full(reasons)
         if is_copied:
             call = copied(call) or Call((None,))
-        elif self._step != TRAINING:  # the step may take entries out of it
-            call = call.map(lambda tensor: tensor)
+        elif self._step != TRAINING and type(batch) is dict:  # the step may take entries out of it
+            call = Call((dict(batch),))
         self._open = (Sample(self._step, call, index), reasons if is_copied else [], is_copied)
         return self._open[0]
 
     def add(self, where: MethodPath, call: Call) -> None:
-        """Take a call that the step makes."""
+        """Take a call that the step makes. Its arguments can be anything, and a step must not fail for their sake."""
+        try:
+            self._add(where, call)
+        except Exception:
+            logger.debug("A call of %s could not be recorded.", where, exc_info=True)
+
+    def _add(self, where: MethodPath, call: Call) -> None:
         assert self._open is not None
         sample, reasons, is_kept = self._open
         sample.counts[where] += 1
