@@ -71,10 +71,10 @@ def main():
                 Row.of(f"{title}: CPU time with `.pt2` too", "s", both["cpu_seconds"], ours["cpu_seconds"], "ONNX")
             ]
     method = (
-        "`export_model` to ONNX, with all its checks, checksums, synced write and child process, against `torch.onnx.export` with "
-        "the same free axes, one ONNX Runtime load and one run. Each is the first export of a fresh process, after "
-        f"the imports, in {ROUNDS} rounds. The models have their real sizes and random weights, and the example has "
-        "two rows."
+        "`export_model` to ONNX, with all its checks, checksums, synced write and child process, against "
+        "`torch.onnx.export` with the same free axes, one ONNX Runtime load and one run. Each is the first export of "
+        f"a fresh process, after the imports, in {ROUNDS} rounds. The models have their real sizes and random weights, "
+        "and the example has two rows."
     )
     save("export", "Export and verification", method, rows)
 

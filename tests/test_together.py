@@ -210,7 +210,7 @@ def test_an_exception_in_any_hook_arrives_as_itself_and_leaves_no_trace(hook):
     assert not is_meta_init()
     assert not hooks_on(model)
     assert not [name for name in vars(model) if callable(getattr(Classifier, name, None))]
-    assert Path("model.pt2").exists() == (hook in ("on_fit_end", "teardown"))
+    assert Path("model.pt2").exists() == (hook == "teardown")
     assert_same(train(callbacks[:2]), train([]))
 
 

@@ -30,11 +30,11 @@ from lightning_forge.exporter import (
     format_of,
     needs_batches,
     output_paths,
+    provenance,
     run_export,
     run_verify,
     unused_options,
 )
-from lightning_forge.exporter.model.checkpoint import provenance
 
 _LOG = logging.getLogger(__name__)
 

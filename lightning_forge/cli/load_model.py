@@ -19,8 +19,7 @@ from lightning_forge.common import checkpoints
 from lightning_forge.common.arguments import import_object, suggest
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ForgeError, ForgeWarning, MaterializeError
-from lightning_forge.exporter import ExportSettings, Run, has_example
-from lightning_forge.exporter.model.targets import resolve_targets
+from lightning_forge.exporter import ExportSettings, Run, has_example, resolve_targets
 from lightning_forge.meta import materialize, meta_init
 
 _LOG = logging.getLogger(__name__)

@@ -4,6 +4,8 @@ from lightning_forge.exporter.api import export_model, verify_export
 from lightning_forge.exporter.calls import check_example
 from lightning_forge.exporter.formats.registry import format_of, import_format
 from lightning_forge.exporter.inputs.capture import Run, has_example, needs_batches
+from lightning_forge.exporter.model.checkpoint import provenance
+from lightning_forge.exporter.model.targets import resolve_targets
 from lightning_forge.exporter.paths import check_paths, output_paths, unused_options
 from lightning_forge.exporter.pipeline.export import run_export
 from lightning_forge.exporter.pipeline.load import ExportedModel, load_export
@@ -39,7 +41,9 @@ __all__ = [
     "needs_batches",
     "output_paths",
     "portable_layers",
+    "provenance",
     "register_swap",
+    "resolve_targets",
     "run_export",
     "run_preflight",
     "run_verify",

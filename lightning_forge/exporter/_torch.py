@@ -110,7 +110,7 @@ def any_size() -> Iterator[None]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Guard:
+class SizeGuard:
     """A condition on sizes that a trace assumed. It `is_branch` if the model's own Python code asked for it.
 
     It `is_implied` if it followed from what the trace had assumed before.
@@ -137,20 +137,20 @@ class Guards:
 
     def __init__(self) -> None:
         self._environment: Any = None
-        self._seen: dict[Any, Guard] = {}
-        self._implied: list[Guard] = []
+        self._seen: dict[Any, SizeGuard] = {}
+        self._implied: list[SizeGuard] = []
 
     def follow(self, traced: Iterable[Tensor]) -> None:
         """Take the guards of the trace that these fake tensors belong to."""
         seen = self._seen
 
-        def asked(condition: Any) -> Guard:
+        def asked(condition: Any) -> SizeGuard:
             frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
             asker = next(frame for frame in frames if not frame.f_code.co_filename.startswith((*_SYMBOLIC, __file__)))
             is_branch = diagnostics.is_model_code(asker.f_code.co_filename) and not diagnostics.is_generated(asker)
             # When a program is transformed, the node in hand remembers its line.
             remembered = fx_traceback.get_current_meta().get("stack_trace") or ""
-            return Guard(condition, diagnostics.here() or diagnostics.in_trace(remembered), is_branch)
+            return SizeGuard(condition, diagnostics.here() or diagnostics.in_trace(remembered), is_branch)
 
         class WatchedGuards(list[Any]):
             def append(self, guard: Any) -> None:
@@ -172,10 +172,10 @@ class Guards:
             environment.guards = WatchedGuards(environment.guards)
             environment.evaluate_sym_node = functools.partial(evaluate, environment.evaluate_sym_node)
 
-    def read(self) -> list[Guard]:
+    def read(self) -> list[SizeGuard]:
         """Return every guard so far."""
         guards = [] if self._environment is None else self._environment.guards
-        return [*(self._seen.get(guard.expr) or Guard(guard.expr, (), True) for guard in guards), *self._implied]
+        return [*(self._seen.get(guard.expr) or SizeGuard(guard.expr, (), True) for guard in guards), *self._implied]
 
 
 def _caller_of_torch() -> str:

@@ -35,5 +35,5 @@ def test_forecaster(model_class):
         fresh = [series(12) for _ in range(count)]
         (call,) = arguments_of_forward(run.module, lambda fresh=fresh: models[-1].predict(4, fresh, batch_size=16))
         # In this stage a TCN also returns the steps before its forecast.
-        assert "x_in_stage=ModuleStage.TRAIN" in str(ExportReport.load(PATH))
-        assert_serves(run, call.replace(stage=ModuleStage.TRAIN))
+        assert "x_in_stage=ModuleStage.VALIDATE" in str(ExportReport.load(PATH))
+        assert_serves(run, call.replace(stage=ModuleStage.VALIDATE))

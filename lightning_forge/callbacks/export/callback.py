@@ -164,14 +164,13 @@ class Export(ForgeCallback):
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if run := self._watched(trainer):
             run.sampler.start_loop(VALIDATION)
-            run.preparation.look("start")
+            run.preparation.start()
 
     @override
     def on_validation_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if run := self._watched(trainer):
-            run.preparation.look("batch")
             run.sampler.begin(VALIDATION, batch, (batch_idx, dataloader_idx))
 
     @override
@@ -191,7 +190,7 @@ class Export(ForgeCallback):
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """The run's own validation shows which metrics there are. One that it lacks may still be logged later."""
         if run := self._watched(trainer):
-            run.preparation.look("end")
+            run.preparation.end()
         if self._run is None or not self._limits:
             return
         logged = list(trainer.callback_metrics)
@@ -213,14 +212,13 @@ class Export(ForgeCallback):
             self._print(trainer, "Export: nothing is written in a `fast_dev_run`.")
             return
 
-        undo = self._run.undo
-
         def and_export(hook: Callable[[], None]) -> None:
-            undo.close()
+            wrapper.uninstall()
             hook()
             self._export(trainer)
 
-        undo.callback(Interceptor(pl_module, "on_fit_end", and_export).install().uninstall)
+        wrapper = Interceptor(pl_module, "on_fit_end", and_export).install()
+        self._run.undo.callback(wrapper.uninstall)
 
     @override
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:

@@ -9,6 +9,10 @@ from lightning.pytorch.loggers.logger import DummyLogger
 _MUTED = ("log", "log_dict", "print", "manual_backward", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
 
 
+# On a replica: copies of the optimizers, for a hook that has one swap the weights.
+OPTIMIZERS = "_forge_optimizers"
+
+
 def stand_ins(trainer: Any, **replaced: object) -> list[tuple[Any, Any]]:
     """Return the Trainer, its loggers, optimizers and schedulers, each with its stand-in. The Trainer comes first."""
     optimizers = [_Inert(optimizer) for optimizer in trainer.optimizers]
@@ -29,7 +33,9 @@ def attach(module: Any, step: str) -> Any:
     """Make a replica ready to run `step` or its hooks, with logging and optimizing off, and return its Trainer."""
     stages = {"training": "train", "validating": "valid", "predicting": "predict", "evaluating": "valid"}
     flags = {name: step.startswith(start) for name, start in stages.items()}
-    trainer = _Inert(module._trainer, lightning_module=module, model=module, sanity_checking=False, **flags)
+    optimizers = getattr(module, OPTIMIZERS, module._trainer.optimizers)
+    replaced = {"lightning_module": module, "model": module, "optimizers": optimizers, "sanity_checking": False}
+    trainer = _Inert(module._trainer, **replaced, **flags)
     vars(module).update(dict.fromkeys(_MUTED, ignore) | optimizer_methods(trainer))
     vars(module).update(_trainer=trainer, all_gather=lambda data, *args, **kwargs: data)
     return trainer

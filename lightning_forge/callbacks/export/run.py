@@ -40,6 +40,7 @@ from lightning_forge.exporter.inputs.capture.samples import TRAINING, VALIDATION
 from lightning_forge.exporter.model.checkpoint import provenance
 from lightning_forge.exporter.model.guard import Guard
 from lightning_forge.exporter.model.reference import ExampleError
+from lightning_forge.exporter.model.targets import resolve_targets
 from lightning_forge.exporter.notes import Notes
 from lightning_forge.exporter.verification.determinism import StateError
 from lightning_forge.strategies import StrategyAdapter, head_counts
@@ -81,9 +82,9 @@ class ExportRun:
         self.strategy = StrategyAdapter(trainer.strategy)
         self.log_dir = str(trainer.log_dir or trainer.default_root_dir)
         self.paths = paths or (f"{self.log_dir.rstrip('/')}/model.onnx",)
-        self.sampler = Sampler(trainer, settings)
-        self.preparation = Preparation(trainer, is_sharded=self.strategy.is_sharded)
         self.undo = contextlib.ExitStack()  # for what the callback puts on the module
+        self.preparation = Preparation(trainer, self.undo, is_sharded=self.strategy.is_sharded)
+        self.sampler = Sampler(trainer, settings, self.preparation.step)
         self.preflight_waits = 0  # how often in a row the model could not run yet
         self._initial = InitialState(trainer, self.module) if best or settings.weights is not None else None
 
@@ -124,6 +125,7 @@ class ExportRun:
         def work(plain: Any) -> Preflight | NotFitted:
             run = self.sampler.run(self.strategy.device, has_ended=False)
             run = dataclasses.replace(run, needs_validation_calls=self.limits is not None)
+            run = self.preparation.added_to(run, is_last=True)
             settings = dataclasses.replace(self.settings, weights=None)
             try:
                 return run_preflight(ExportRequest.build(plain, self.paths, settings, self.inputs, run))
@@ -144,7 +146,9 @@ class ExportRun:
             return unfitted
         if isinstance(error, StepError) and (is_partial or self.strategy.is_sharded):
             return Preflight((f"The model was not traced, as no step has shown its calls yet. {error}",), ())
-        if is_partial and any(len(call.arguments) > 1 for sample in run.samples for _, call in sample.calls):
+        has_options = any(len(call.arguments) > 1 for sample in run.samples for _, call in sample.calls)
+        has_options |= any(len(target.signature().parameters) > 1 for target in resolve_targets(plain, self.settings))
+        if is_partial and (has_options or isinstance(error, StateError)):
             return Preflight((), (f"{error}\nThat was for a call in training, and evaluation may make another.",))
         hooks = [hook for hook in ("on_train_end", "on_fit_end") if overrides(plain, hook)]
         if hooks and isinstance(error, StateError):
@@ -196,16 +200,18 @@ class ExportRun:
                 logger.debug("No validation batch could be drawn.", exc_info=True)
                 said.texts[f"No validation has run, and drawing a batch for one raised {type(error).__name__}."] = False
         source = {"global_step": str(trainer.global_step), "epoch": str(trainer.current_epoch)}
-        progress = {"global_step": trainer.global_step, "current_epoch": max(trainer.current_epoch - 1, 0)}
+        progress = {}
         if settings.weights is not None and "epoch" in (saved := provenance(settings.weights)):
             progress = {"global_step": int(saved.get("global_step", 0)), "current_epoch": int(saved["epoch"])}
         run = sampler.run(self.strategy.device, has_ended=True, **progress)
         run = dataclasses.replace(
             run, provenance=source, notes=said if has_example(plain, self.inputs) else said | run.notes
         )
-        run = self.preparation.added_to(run, with_callbacks=settings.weights is None)
+        run = self.preparation.added_to(run, is_last=settings.weights is None)
         if self._initial is not None:
             run = dataclasses.replace(run, attributes=self._initial.attributes)
+        last_epoch = {"global_step": trainer.global_step, "current_epoch": max(trainer.current_epoch - 1, 0)}
+        progress = last_epoch | progress
         checks = [] if self.limits is None else [Validation(trainer, self.limits, settings.swaps, progress)]
         return ExportRequest.build(plain, self.paths, settings, self.inputs, run, checks)
 

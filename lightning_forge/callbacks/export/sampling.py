@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader, Dataset
 
 from lightning_forge.callbacks._lightning import overrides
 from lightning_forge.callbacks.export import inert
@@ -29,7 +30,10 @@ _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_afte
 class Sampler:
     """Keeps a few batches of each data loader, with the calls that the real step made. It runs none of their code."""
 
-    def __init__(self, trainer: Any, settings: ExportSettings) -> None:
+    def __init__(
+        self, trainer: Any, settings: ExportSettings, on_validation_step: Callable[[Sample], None] = inert.ignore
+    ) -> None:
+        self._on_validation_step = on_validation_step
         self._trainer, self._settings, self._module = trainer, settings, trainer.lightning_module
         self._sources: dict[tuple[str, int], Source] = {}
         # For each source, the methods to wrap: all for the first batch of an epoch, and then those that it called.
@@ -81,6 +85,8 @@ class Sampler:
         def recorded(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             """The wrappers are on for the step alone, so that no other callback meets them."""
             around_step.uninstall()
+            if step == VALIDATION:
+                self._on_validation_step(sample)
             recorder.start()
             try:
                 return method(*args, **kwargs)
@@ -91,6 +97,8 @@ class Sampler:
             recorder, around_step = CallRecorder(self._methods[key], before), Interceptor(self._module, step, recorded)
             self._undo.callback(recorder.stop)
             self._undo.callback(around_step.install().uninstall)
+        elif record and step == VALIDATION:
+            self._on_validation_step(sample)
 
     def end(self) -> None:
         """End the recording, if there is one."""
@@ -99,7 +107,7 @@ class Sampler:
 
     def draw(self, step: str, loaders: Any) -> None:
         """Take batches from the data loaders of `step`, through the hooks that they would pass in a run."""
-        combined = CombinedLoader(loaders, "min_size" if step == TRAINING else "sequential")
+        combined = CombinedLoader(own_loaders(loaders), "min_size" if step == TRAINING else "sequential")
         with rewound((), generators_in(combined.flattened)):
             for batch, batch_idx, dataloader_idx in itertools.islice(combined, _BATCHES_DRAWN):
                 batch = self._trainer.precision_plugin.convert_input(batch)
@@ -141,6 +149,18 @@ class Sampler:
     def _narrow(self, key: tuple[str, int], sample: Sample) -> None:
         wanted = {*sample.counts, *self.targets, MethodPath("")}
         self._methods[key] = {where: owner for where, owner in self._methods[key].items() if where in wanted}
+
+
+def own_loaders(value: Any) -> Any:
+    """Return data loaders with shallow copies of their data sets, so that what those count is left as it was."""
+    if type(value) in (list, tuple) and all(isinstance(item, DataLoader | Dataset) for item in value):
+        return type(value)(map(own_loaders, value))
+    if not isinstance(value, DataLoader | Dataset) or hasattr(value, "__del__") or isinstance(value, list | dict):
+        return value
+    twin = object.__new__(type(value))
+    vars(twin).update({name: own_loaders(item) for name, item in vars(value).items()})
+    vars(twin).update({"_iterator": None} if isinstance(value, DataLoader) else {})  # that of persistent workers
+    return twin
 
 
 def generators_in(loaders: list[Any]) -> list[Any]:

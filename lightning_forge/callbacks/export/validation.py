@@ -20,7 +20,7 @@ from torchmetrics import Metric
 
 from lightning_forge.callbacks._lightning import overrides, run_alone, whole_validation_loaders
 from lightning_forge.callbacks.export import inert
-from lightning_forge.callbacks.export.sampling import generators_in
+from lightning_forge.callbacks.export.sampling import generators_in, own_loaders
 from lightning_forge.callbacks.export.substitution import DISTORTIONS, Distortion, Substitute
 from lightning_forge.common.arguments import number, suggest
 from lightning_forge.common.names import listing
@@ -172,13 +172,16 @@ class Validation:
             stack.enter_context(_quiet())
             stack.enter_context(replica.guard)
             _make_independent(module)
+            stand_in: Any = module._trainer
             for substitute in substitutes:
                 substitute.install(module)
             trainer = self._own_trainer(device, stack.enter_context(tempfile.TemporaryDirectory()), batches)
-            data = {"dataloaders": self._loaders}
+            type(trainer).optimizers = getattr(module, inert.OPTIMIZERS, stand_in.optimizers)  # for hooks to read
+            type(trainer).lr_scheduler_configs = stand_in.lr_scheduler_configs
+            data = {"dataloaders": (loaders := own_loaders(self._loaders))}
             if real.datamodule is not None:  # for its batch hooks, and for steps that read it
                 data = {"datamodule": (twin := copy.copy(real.datamodule))}
-                vars(twin).update(dict.fromkeys(_SETUP_HOOKS, inert.ignore), val_dataloader=lambda: self._loaders)
+                vars(twin).update(dict.fromkeys(_SETUP_HOOKS, inert.ignore), val_dataloader=lambda: loaders)
             try:
                 trainer.validate(module, verbose=False, **data)
             except ExportError:

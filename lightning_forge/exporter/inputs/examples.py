@@ -17,7 +17,7 @@ from lightning_forge.exporter.calls import Call, Observed, as_call, evaluate
 from lightning_forge.exporter.inputs import axes, synthetic
 from lightning_forge.exporter.inputs.capture import forms
 from lightning_forge.exporter.inputs.capture.recording import MethodPath
-from lightning_forge.exporter.inputs.capture.replay import Replay
+from lightning_forge.exporter.inputs.capture.replay import StepReplay
 from lightning_forge.exporter.inputs.capture.samples import Sample
 from lightning_forge.exporter.model.huggingface_cache import other_step
 from lightning_forge.exporter.model.interface import Interface, Tensors
@@ -175,7 +175,7 @@ def _first_calls(reference: ReferenceModel, targets: list[Target], whole: Interf
     """Run the whole model, and return the first call that each target receives."""
     paths = {target.key: MethodPath.of(target) for target in targets}
     paths |= {f"{key}.": MethodPath(where.path) for key, where in paths.items() if where.method == "forward_for_export"}
-    replay = Replay(reference, reference.copies[-1], list(paths.values()))
+    replay = StepReplay(reference, reference.copies[-1], list(paths.values()))
     batch = Sample("", Call((whole.call,)), counts=collections.Counter({MethodPath("", ""): 1}))  # run to the end
     sample = replay.run(batch, whole.target.invoke)
     if replay.errors:

@@ -1,6 +1,7 @@
 """Giving a replica the weights of a checkpoint, as `load_from_checkpoint` would give them to a new one."""
 
 import pathlib
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,7 @@ def with_weights(module: nn.Module, path: str, needed: list[nn.Module], dtype: t
     try:
         with checkpoints.open_weights(path) as source:
             module.train()  # as a new model is. Some layers merge an adapter into their weight in eval mode.
+            _load_hyperparameters(module, source)
             hook = getattr(module, "on_load_checkpoint", None)
             result = checkpoints.load_weights(module, source, on_load_checkpoint=hook)
             module.eval()
@@ -52,6 +54,18 @@ def provenance(path: str) -> dict[str, str]:
     except WeightsError as error:
         raise ExportError(f"`weights={path!r}` could not be loaded. {error}") from error
     return {"checkpoint": pathlib.PurePath(path).name, **progress}
+
+
+def _load_hyperparameters(module: nn.Module, source: Any) -> None:
+    """A new model is built with the saved hyperparameters, of which training may have changed a number."""
+    own = getattr(module, "hparams", None)
+    if isinstance(own, dict) and "hyper_parameters" in source.entries:
+        saved = source.entries["hyper_parameters"](allow_refused=True)
+        for name, value in saved.items() if isinstance(saved, dict) else ():
+            if isinstance(value, str | int | float) and name in own and own[name] != value:
+                if isinstance(kept := vars(module).get(name), str | int | float) and kept == own[name]:
+                    vars(module)[name] = value
+                own[name] = value
 
 
 def _has_data(tensor: Tensor) -> bool:

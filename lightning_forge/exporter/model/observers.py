@@ -1,11 +1,16 @@
 """Taking off the forward hooks that only watch the model, such as a callback's. A file has no part of them.
 
-No rule tells these from the hooks that a model computes with, so each is tried once. It has variables of its own in
+No rule tells all of these from the hooks that a model computes with, so most are tried. It has variables of its own in
 the replica, and so what it collects in that trial never reaches the run.
 """
 
+import ast
+import builtins
 import functools
+import inspect
 import logging
+import re
+import textwrap
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,6 +28,45 @@ from lightning_forge.exporter.model.replica import Replica
 Hook = tuple[str, str, int]
 
 _log = logging.getLogger(__name__)
+
+
+def remove_callbacks_observers(module: nn.Module) -> None:
+    """Remove, without a trial, each hook of a Lightning callback whose source neither returns nor writes a result."""
+    for layer in module.modules():
+        for table in _torch.forward_hooks(layer).values():
+            for key, hook in list(table.items()):
+                if _only_watches_for_callback(getattr(hook, "func", hook)):
+                    del table[key]
+
+
+def _only_watches_for_callback(hook: Any) -> bool:
+    holder = getattr(hook, "__self__", None)
+    owners = [holder, *closures.contents(getattr(hook, "__closure__", None) or ()).values()]
+    if not any(cls.__name__ == "Callback" for owner in owners for cls in type(owner).__mro__):
+        return False
+    try:
+        function = ast.parse(textwrap.dedent(inspect.getsource(hook))).body[0]
+    except (OSError, TypeError, SyntaxError):
+        _log.debug("A hook has no source of its own.", exc_info=True)
+        return False
+    if not isinstance(function, ast.FunctionDef) or function.decorator_list or closures.may_return_value(hook):
+        return False
+    own = "self" if holder is None else function.args.args[0].arg
+    return not any(_may_change_the_model(node, own) for node in ast.walk(function))
+
+
+def _may_change_the_model(node: ast.AST, own: str) -> bool:
+    """Whether it works in place, writes to anything but the callback `own`, or calls a helper that might."""
+    match node:
+        case ast.Call(func=ast.Name(id=name)):
+            return name == "setattr" or name not in vars(builtins)
+        case ast.Call(func=ast.Attribute(value=holder, attr=name)):
+            return name.endswith("_") or (ast.unparse(holder) == own and name != "log")
+        case ast.keyword(arg="out" | "inplace") | ast.Global() | ast.Nonlocal():
+            return True
+        case ast.AugAssign() | ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+            return not re.fullmatch(rf"{own}\.\w+(\[.*\])*", ast.unparse(getattr(node, "target", node)))
+    return False
 
 
 def remove_observers(reference: ReferenceModel, interface: Interface, others: Iterable[Tensors]) -> None:

@@ -86,7 +86,7 @@ class Replica:
         self._convert, self._attributes, self._owner = convert, attributes, module
         self._copies: dict[int, tuple[Any, Any]] = {id(pair[0]): pair for pair in stand_ins}
         self._unfilled: list[nn.Module] = []
-        self._budget = float("inf")
+        self._budget, self._is_plain_data = float("inf"), True
         lineage = vars(module).get(_LINEAGE) or _Lineage(
             closures.variables_of_model(module, function), frozenset(map(id, (*module.parameters(), *module.buffers())))
         )
@@ -112,23 +112,34 @@ class Replica:
         inherited: dict[str, _OnFirstRead] = getattr(type(module), "_forge_deferred", {})
         attributes = {name: getattr(module, name) for name, entry in inherited.items() if entry.was_read}
         attributes |= self._attributes(module)
-        deferred = {name: entry for name, entry in inherited.items() if name not in attributes}
+        deferred: dict[str, _OnFirstRead] = {}
         for name, value in attributes.items():
             while isinstance(value, Interceptor):
                 value = value.shadowed
             if (value is None and attributes[name] is not None) or name == _LINEAGE:
                 continue
             try:
+                if name in inherited and value is inherited[name].data:
+                    vars(twin)[name] = value
+                    continue
                 is_needed = name in _MODULE_STATE or name in inherited
                 vars(twin)[name] = self._copy(value) if is_needed else self._copy_if_small(value)
             except _TooLargeError:
                 deferred[name] = _OnFirstRead()
-        if deferred:
-            _defer(twin, deferred, lambda name: self._copy_attribute(module, attributes, name))
+        if deferred or inherited:
+            entries = inherited | deferred
+            _defer(twin, entries, lambda name: self._copy_attribute(module, attributes, name, entries[name]))
 
-    def _copy_attribute(self, module: nn.Module, attributes: Mapping[str, Any], name: str) -> Any:
-        self._owner = module
-        return self.copy(attributes[name] if name in attributes else getattr(module, name))
+    def _copy_attribute(
+        self, module: nn.Module, attributes: Mapping[str, Any], name: str, entry: "_OnFirstRead"
+    ) -> Any:
+        self._owner, value = module, attributes[name] if name in attributes else getattr(module, name)
+        if entry.data is not None and (value is entry.data or name in attributes):
+            return entry.data
+        self._is_plain_data = True
+        copied = self.copy(value)
+        entry.data = copied if self._is_plain_data else None
+        return copied
 
     def _copy_if_small(self, value: Any) -> Any:
         known, unfilled, self._budget = len(self._copies), len(self._unfilled), COPIED_AT_ONCE
@@ -155,6 +166,8 @@ class Replica:
         kind: Any = type(value)
         if kind in _ATOMS:
             return value
+        if issubclass(kind, Tensor | nn.Module | np.ndarray) or callable(value):
+            self._is_plain_data = False
         if id(value) in self._copies:
             return self._copies[id(value)][1]
         if kind in (weakref.ref, *weakref.ProxyTypes):
@@ -173,7 +186,9 @@ class Replica:
         if kind is types.FunctionType:
             return self._copy_function(value)
         if kind is types.MethodType:
-            return types.MethodType(self._copy(value.__func__), self._copy(value.__self__))
+            function, holder = value.__func__, value.__self__
+            is_of_class = any(function is item for cls in type(holder).__mro__ for item in vars(cls).values())
+            return types.MethodType(function if is_of_class else self._copy(function), self._copy(holder))
         if kind is functools.partial:
             partial = functools.partial(self._copy(value.func), *self._copy(value.args), **self._copy(value.keywords))
             vars(partial).update(self._copy(vars(value)))
@@ -295,9 +310,14 @@ class Replica:
 
 
 class _OnFirstRead:
-    """A large attribute. Once any replica has read it, later ones get it at once, where a tracer can see it."""
+    """A large attribute. Once any replica has read it, later ones get it at once, where a tracer can see it.
+
+    Attributes:
+        data: Its one copy, if that is plain data, which all later replicas share.
+    """
 
     was_read = False
+    data: Any = None
 
 
 class _Deferring:

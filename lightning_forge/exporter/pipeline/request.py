@@ -17,6 +17,7 @@ from lightning_forge.exporter.inputs.capture import Run, observe
 from lightning_forge.exporter.inputs.examples import Examples, gather
 from lightning_forge.exporter.model.checkpoint import provenance
 from lightning_forge.exporter.model.inference import eager_inference, plain_replica, require_data
+from lightning_forge.exporter.model.observers import remove_callbacks_observers
 from lightning_forge.exporter.model.reference import ReferenceModel, with_best_reference
 from lightning_forge.exporter.model.targets import Target, note_unexported_layers, resolve_method, resolve_targets
 from lightning_forge.exporter.paths import check_paths
@@ -146,6 +147,7 @@ def unobserved(request: ExportRequest) -> Iterator[Subject]:
     run = request.run
     with eager_inference() as fast_path:
         module = plain_replica(request.module, request.settings, run.stand_ins, run.attributes, run.prepare)
+        remove_callbacks_observers(module)
         yield Subject(request, module, module, fast_path)
 
 

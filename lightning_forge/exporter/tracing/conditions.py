@@ -36,11 +36,11 @@ _FAR = [(1 << power) + offset for power in range(9, 25) for offset in (0, 1, 13)
 
 
 def read_constraints(
-    guards: Iterable[_torch.Guard], symbols: Mapping[Any, str], axes: DynamicAxes, base: Sizes
+    guards: Iterable[_torch.SizeGuard], symbols: Mapping[Any, str], axes: DynamicAxes, base: Sizes
 ) -> list[ShapeConstraint]:
     """Return the guards that some size breaks. `symbols` names the trace's symbols, and `base` meets every guard."""
     renamed = {symbol: _symbol(name) for symbol, name in symbols.items()}
-    merged: dict[Any, _torch.Guard] = {}
+    merged: dict[Any, _torch.SizeGuard] = {}
     for guard in guards:
         if guard.condition.free_symbols <= renamed.keys():
             condition = guard.condition.xreplace(renamed)
@@ -98,7 +98,7 @@ def express(condition: Any, axes: DynamicAxes, emit: Callable[..., Any]) -> Any:
     return build(condition)
 
 
-def _constraint(condition: Any, guard: _torch.Guard, axes: DynamicAxes, base: Sizes) -> ShapeConstraint | None:
+def _constraint(condition: Any, guard: _torch.SizeGuard, axes: DynamicAxes, base: Sizes) -> ShapeConstraint | None:
     names = [name for name in base if _symbol(name) in condition.free_symbols]
     holds = _function(condition, [_symbol(name).name for name in names])
     landmarks = {*base.values(), *(abs(int(number)) for number in condition.atoms(sympy.Integer))}

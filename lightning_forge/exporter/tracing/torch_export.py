@@ -71,7 +71,7 @@ class Program:
         spec = self.exported.call_spec.out_spec
         return [path for path, _ in trees.tensors(tree_unflatten([torch.empty(0)] * spec.num_leaves, spec))]
 
-    def specialized(self) -> tuple[str, _torch.Guard] | None:
+    def specialized(self) -> tuple[str, _torch.SizeGuard] | None:
         """Return a dynamic axis that the trace has specialized, with the guard that did it."""
         labels = self.symbols
         for guard in self.guards.read():

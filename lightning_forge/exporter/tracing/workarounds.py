@@ -5,8 +5,8 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -94,13 +94,16 @@ class KnownValues(TorchFunctionMode):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self._module, self._real = module, self._state(module)
+        self._undo = contextlib.ExitStack()
         self._known: dict[int, tuple[Tensor, Callable[[], Any]]] = {}
 
-    def following(self) -> Self:
-        """Find the tensors that the trace has put into the model."""
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """Be in force, for the tensors that the trace has put into the model."""
         for name, tensor in self._state(self._module).items():
-            self._known[id(tensor)] = (tensor, functools.partial(self._real.get, name, tensor))
-        return self
+            self._follow(tensor, functools.partial(self._real.get, name, tensor))
+        with self._undo, self:
+            yield
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -126,8 +129,14 @@ class KnownValues(TorchFunctionMode):
             with _torch.untraced():
                 return compute()
         if isinstance(result := func(*args, **kwargs), Tensor) and id(result) not in known:
-            self._known[id(result)] = (result, compute)
+            self._follow(result, compute)
         return result
+
+    def _follow(self, tensor: Tensor, compute: Callable[[], Any]) -> None:
+        self._known[id(tensor)] = (tensor, compute)
+        if _torch.is_fake(tensor):  # whose own `tolist` reads one element at a time, and passes no mode
+            vars(tensor)["tolist"] = functools.partial(self.__torch_function__, Tensor.tolist, (), (tensor,))
+            self._undo.callback(vars(tensor).pop, "tolist", None)
 
     @staticmethod
     def _state(module: nn.Module) -> dict[str, Tensor]:

@@ -241,6 +241,68 @@ def test_the_average_that_validation_scores_is_exported(cls):
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
+class KeepsItInAList(Validated):
+    def __init__(self):
+        super().__init__()
+        self.kept = [copy.deepcopy(self.net)]
+
+    ema, on_train_batch_end = property(lambda self: self.kept[0].requires_grad_(False)), Averaged.on_train_batch_end
+    validation_step = ScoresCopy.validation_step
+
+
+class SharesAHead(Averaged):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 2)
+
+    def forward(self, x):
+        return self.head(self.net(x))
+
+    def validation_step(self, batch):
+        self.head(self.ema(batch[0]))
+
+
+class CallsFunctionally(Validated):
+    def __init__(self):
+        super().__init__()
+        self.shadow = {name: weight.detach() * 2 for name, weight in self.net.named_parameters()}
+
+    def ema(self, x):
+        return torch.func.functional_call(self.net, self.shadow, (x,))
+
+    validation_step = ScoresCopy.validation_step
+
+
+class SwapsThroughTheOptimizer(Validated):
+    def configure_optimizers(self):
+        class Optimizer(torch.optim.SGD):
+            def negate(self):
+                for weight in self.param_groups[0]["params"]:
+                    weight.data.neg_()
+
+        return Optimizer(self.parameters(), 0.1)
+
+    def on_validation_model_eval(self):
+        self.eval()
+        self.trainer.optimizers[0].negate()
+
+    def on_validation_end(self):
+        self.trainer.optimizers[0].negate()
+
+    def ema(self, x):
+        return -self.net(x)
+
+
+@pytest.mark.parametrize("cls", [KeepsItInAList, SharesAHead, CallsFunctionally, SwapsThroughTheOptimizer])
+@pytest.mark.filterwarnings("ignore:.*(scores `|swaps other):lightning_forge.ForgeWarning")
+def test_other_ways_to_score_an_average(cls):
+    plain = copy.deepcopy(model := cls())
+    file = exported(model)
+    make_trainer(max_epochs=2).fit(plain, loader(), loader(10))
+    torch.testing.assert_close(file(X), getattr(plain, "head", nn.Identity())(plain.ema(X)))
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
 def test_several_copies_are_refused_at_the_start_and_method_settles_it():
     class Model(ScoresCopy):
         def __init__(self):
@@ -255,16 +317,68 @@ def test_several_copies_are_refused_at_the_start_and_method_settles_it():
     torch.testing.assert_close(exported(model := Model(), method="slow")(X), model.slow(X))
 
 
-def test_a_mode_that_a_hook_sets_for_validation_is_in_the_file():
+@pytest.mark.parametrize("hook", ["on_validation_model_eval", "on_validation_start", "on_validation_batch_start"])
+def test_a_mode_that_a_hook_sets_for_validation_is_in_the_file(hook):
     class Model(Validated):
-        def on_validation_start(self):
-            self.scale = 5.0
-
         def on_validation_end(self):
             self.scale = 1.0
 
+    setattr(Model, hook, lambda self, *arguments: setattr(self, "scale", 5.0))
     torch.testing.assert_close(exported(model := Model())(X), model.net(X) * 5)
     assert model.scale == 1
+
+
+def test_a_tensor_that_a_hook_computes_for_validation_is_in_the_file():
+    class Model(Validated):
+        def on_validation_epoch_start(self):
+            self.scale = self.net(X).mean(0)
+
+        def on_validation_epoch_end(self):
+            self.scale = 1.0
+
+    torch.testing.assert_close(exported(model := Model())(X), model.net(X) * model.net(X).mean(0))
+
+
+def test_an_attribute_that_a_hook_sets_for_each_loader_is_refused():
+    class Model(Validated):
+        def on_validation_batch_start(self, batch, batch_idx, dataloader_idx):
+            self.scale = dataloader_idx + 2.0
+
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self(batch[0])
+
+    with pytest.raises(ExportError, match="several states, which differ in `scale`"):
+        exported(Model(), validation=[loader(10), loader(10)])
+
+
+def test_best_weights_come_with_the_hyperparameters_of_their_time():
+    class Model(Validated):
+        def __init__(self, temperature=2.0):
+            super().__init__()
+            self.save_hyperparameters()
+
+        def forward(self, x):
+            return self.net(x) / self.hparams.temperature
+
+        def on_train_epoch_start(self):
+            self.hparams.temperature *= 0.7
+
+        def validation_step(self, batch):
+            self.log("score", abs(self.current_epoch - 1.0) + self(batch[0]).sum() * 0)
+
+    keeper = ModelCheckpoint("kept", monitor="score")
+    file = exported(Model(), keeper, weights="best", epochs=4, trainer={"enable_checkpointing": True})
+    torch.testing.assert_close(file(X), Model.load_from_checkpoint(keeper.best_model_path).eval()(X))
+
+
+def test_validate_gives_hooks_an_optimizer_to_read():
+    class Model(Validated):
+        def validation_step(self, batch):
+            self.log("score", self(batch[0]).mean() * self.trainer.optimizers[0].param_groups[0]["lr"])
+
+    export = Export("m.pt", validate={"score": 1e-6})
+    (trainer := make_trainer(export)).fit(Model(), loader(), loader(10))
+    assert export.reports[0].metrics["score"][1] == pytest.approx(trainer.callback_metrics["score"].item())
 
 
 def test_an_attribute_that_the_step_sets_for_each_batch_is_refused():

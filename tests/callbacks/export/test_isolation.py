@@ -3,6 +3,7 @@
 import collections
 import itertools
 import random
+from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
@@ -136,6 +137,65 @@ def test_observers_see_no_trial_and_do_not_stop_a_trace(path):
     with nn.modules.module.register_module_forward_hook(lambda layer, *_: everywhere.append(layer)):
         make_trainer(Export(path), monitor).fit(model, loader())
     assert (len(SEEN), len(monitor.outputs), everywhere.count(model), len(everywhere)) == (4, 4, 4, 4 * 6)
+
+
+def test_a_callback_s_observer_is_not_even_tried():
+    class Monitor(pl.Callback):
+        def on_fit_start(self, trainer, pl_module):
+            pl_module.net[0].register_forward_hook(self.write)
+
+        def write(self, layer, args, output):
+            with open("means", "a") as file:
+                print(output.mean().item(), file=file)
+
+    make_trainer(Export("m.pt"), Monitor()).fit(Classifier(), loader())
+    assert len(Path("means").read_text().splitlines()) == 4
+
+
+@pytest.mark.parametrize("hook", ["through_a_helper", "through_an_alias", "through_the_model", "in_place"])
+def test_a_callback_s_hook_that_changes_the_result_stays(hook):
+    class Model(Classifier):
+        shift = 0
+
+        def forward(self, x):
+            return self.net(x) + self.shift
+
+    class Meddler(pl.Callback):
+        def on_fit_start(self, trainer, pl_module):
+            self.model = pl_module
+            pl_module.net[0].register_forward_hook(getattr(self, hook))
+
+        def in_place(self, layer, args, output):
+            output.mul_(2)
+
+        def through_a_helper(self, layer, args, output):
+            self.in_place(layer, args, output)
+
+        def through_an_alias(self, layer, args, output):
+            same = output
+            same *= 2
+
+        def through_the_model(self, layer, args, output):
+            self.model.shift = output[:, :1]
+
+    make_trainer(Export("m.pt"), Meddler()).fit(model := Model(), loader())
+    assert_matches("m.pt", model.eval(), rows(3))
+
+
+def test_a_data_set_counts_no_item_that_the_export_drew():
+    class Counted(Points):
+        count = 0
+
+        def __getitem__(self, index):
+            self.count += 1
+            return self.x[index]
+
+    class Model(Classifier):
+        def validation_step(self, batch):
+            self.log("score", self(batch).mean())
+
+    make_trainer(Export("m.pt", validate=True)).fit(Model(), loader(), DataLoader(points := Counted(0), 5))
+    assert points.count == 20
 
 
 FEATURES = {}

@@ -29,6 +29,9 @@ def test_a_package_is_verified_and_checks_its_constraints(device):
     if device == "cpu":
         with pytest.raises(RuntimeError):
             package(rows(5000), shift=torch.randn(5000, 3))
+        for other in (torch.randn(6, 4).T, torch.randn(4, 12)[:, ::2], torch.randn(4, 7), rows(4).double()):
+            with pytest.raises(RuntimeError):
+                package(other, shift=torch.randn(4, 3))
     assert verify_export(model, "m.pt2", example, device=device).format == "aoti"
     model.net.weight.data *= 1.1
     assert not verify_export(model, "m.pt2", example, device=device).passed

@@ -167,7 +167,7 @@ def test_a_limit_as_it_is_spelled_means_what_the_guard_meant(relation, term, bou
             return torch.tensor(x.shape[operands[1]] if operation == "size" else operands[0])
         return getattr(torch, operation)(*operands)
 
-    limits = conditions.read_constraints([_torch.Guard(condition, (), True)], {A: "a", B: "b"}, axes, base)
+    limits = conditions.read_constraints([_torch.SizeGuard(condition, (), True)], {A: "a", B: "b"}, axes, base)
     spelled = all(conditions.express(limit.condition, axes, emit) for limit in limits)
     assert spelled == bool(condition.subs({A: a, B: b})) == (not any(limit.excludes({"x": x}) for limit in limits))
 

@@ -75,6 +75,6 @@ def test_a_constraint_reads_as_people_write_it():
     symbols = dict(zip(sympy.symbols("s1:4", integer=True, positive=True), ["past", "new", "mask"], strict=True))
     past, new, mask = symbols
     axes = DynamicAxes({name: ((name, 0),) for name in symbols.values()}, None)
-    guards = [_torch.Guard(sympy.Eq(past + new - mask, 0), (), True)]
+    guards = [_torch.SizeGuard(sympy.Eq(past + new - mask, 0), (), True)]
     (constraint,) = conditions.read_constraints(guards, symbols, axes, {"past": 3, "new": 2, "mask": 5})
     assert constraint.text == "mask == new + past"

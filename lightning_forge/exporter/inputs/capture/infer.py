@@ -15,13 +15,13 @@ from lightning_forge.exporter import devices, diagnostics, notes
 from lightning_forge.exporter.calls import Call, Observed, positional_parameters
 from lightning_forge.exporter.inputs.capture import forms, processing
 from lightning_forge.exporter.inputs.capture.labels import without_labels
-from lightning_forge.exporter.inputs.capture.recording import CallRecorder, MethodPath, methods_of
-from lightning_forge.exporter.inputs.capture.replay import Replay
+from lightning_forge.exporter.inputs.capture.recording import CallRecorder, MethodPath, layers_of, methods_of
+from lightning_forge.exporter.inputs.capture.replay import StepReplay
 from lightning_forge.exporter.inputs.capture.samples import PREDICTION, TRAINING, VALIDATION, Run, Sample
 from lightning_forge.exporter.model import precision
 from lightning_forge.exporter.model.interface import Interface
 from lightning_forge.exporter.model.reference import ExampleError, ReferenceModel
-from lightning_forge.exporter.model.targets import Target, resolve_method, resolve_targets
+from lightning_forge.exporter.model.targets import Target, resolve_targets
 from lightning_forge.exporter.settings import ExportSettings
 
 _GIVE_INPUTS = "Give an example call with `inputs=`, or set the module's `example_input_array`."
@@ -71,7 +71,7 @@ class _Steps:
 
     def __init__(self, reference: ReferenceModel, run: Run, targets: list[Target]) -> None:
         self.reference, self.run, self.targets = reference, run, targets
-        self.replays: dict[str, Replay] = {}
+        self.replays: dict[str, StepReplay] = {}
         self._samples: dict[str, list[Sample]] = {}
         self._validated: nn.Module | None = None
         if run.start_validation is not None:
@@ -98,9 +98,8 @@ class _Steps:
 
     def evaluated_model(self, *, is_chosen: bool) -> nn.Module:
         """Return the model in the state in which evaluation calls it."""
-        replay = next(
-            (each for step in (VALIDATION, PREDICTION) if (each := self.replays.get(step)) and each.has_called), None
-        )
+        replays = [self.replays[step] for step in (VALIDATION, PREDICTION) if step in self.replays]
+        replay = next((each for each in replays if each.has_called or each.state is not None), None)
         if replay and replay.conflicts:
             weights = self.reference.module.state_dict().keys()
             problem = f"Evaluation calls {self.targets[0]} in several states, which differ in `{replay.conflicts[0]}`."
@@ -113,7 +112,7 @@ class _Steps:
     def _play(self, step: str) -> list[Sample]:
         run, own = self.run, [sample for sample in self.run.samples if sample.step == step]
         module = self._validated if step == VALIDATION and self._validated is not None else self.reference.copies[-1]
-        new_replay = functools.partial(Replay, self.reference, module, list(map(MethodPath.of, self.targets)))
+        new_replay = functools.partial(StepReplay, self.reference, module, list(map(MethodPath.of, self.targets)))
         is_recorded = any(sample.counts for sample in own)
         if run.replay is not None and step in run.steps and not (step == TRAINING and is_recorded):
             replay = self.replays[step] = new_replay()
@@ -189,9 +188,9 @@ def _note_prediction(steps: _Steps, target: Target) -> None:
 
 def _children(steps: _Steps, step: str) -> list[str]:
     """Return the paths of the parts with weights that a step calls itself."""
-    module = steps.reference.module
+    layers = layers_of(steps.reference.module)
     paths = dict.fromkeys(where.path for sample in steps[step] for where in sample.counts)
-    return [path for path in paths if next(module.get_submodule(path).parameters(), None) is not None]
+    return [path for path in paths if path in layers and next(layers[path].parameters(), None) is not None]
 
 
 def _scored_child(steps: _Steps) -> str | None:
@@ -208,19 +207,48 @@ def _scored_child(steps: _Steps) -> str | None:
         default, used = only[0], only
 
     def weights(paths: Sequence[str]) -> list[nn.Parameter]:
-        return [weight for path in paths for weight in module.get_submodule(path).parameters()]
+        return [weight for path in paths for weight in layers_of(module)[path].parameters()]
 
-    if not used or not scored or {*map(id, weights(used))} & {*map(id, weights(scored))}:
+    shares_weights = bool({*map(id, weights(used))} & {*map(id, weights(scored))})
+    if (
+        steps.targets
+        and (shares_weights or any("[" in path for path in scored))
+        and _uses_averages(steps, used, scored)
+    ):
+        return None
+    if not used or not scored or shares_weights:
         if default:
             notes.note(f"There is no `forward`, so `{default}`, the child that the steps call, was exported.")
         return default
     shapes = {weight.shape for weight in weights(used)}
     copies = [path for path in scored if {weight.shape for weight in weights([path])} == shapes] or scored
     problem = f"`validation_step` scores `{'`, `'.join(copies)}`, and none of the weights of `{'`, `'.join(used[:4])}`."
-    if len(copies) > 1 or resolve_method(module, copies[0]) is None:
+    if len(copies) > 1 or "[" in copies[0]:
         raise ExportError(f'{problem} Say what to export with `method=`, as in `method="{default or "forward"}"`.')
     notes.warn(f"{problem} So `{copies[0]}` was exported. Give `method=` to choose yourself.")
     return copies[0]
+
+
+def _uses_averages(steps: _Steps, used: list[str], scored: list[str]) -> bool:
+    """Replace each part of the target by a copy of it that does not train, if validation scores that instead."""
+    module, layers = steps.reference.module, layers_of(steps.reference.module)
+
+    def shapes(path: str) -> list[object]:
+        return [(name, weight.shape) for name, weight in layers[path].named_parameters()]
+
+    def is_average(path: str) -> bool:
+        if "[" in path:  # which no checkpoint holds
+            return steps.run.attributes is vars
+        return not any(weight.requires_grad for weight in layers[path].parameters())
+
+    averages = [path for path in scored if path not in used and is_average(path)]
+    copies = {part: [path for path in averages if shapes(path) == shapes(part)] for part in used if part not in scored}
+    replaced = {part: paths[0] for part, paths in copies.items() if len(paths) == 1}
+    for part, average in replaced.items():
+        notes.warn(f"`validation_step` scores `{average}` in the place of `{part}`, and so the file has that.")
+        for replica in (module, *steps.reference.copies):
+            replica.set_submodule(part, layers_of(replica)[average].eval())
+    return bool(replaced)
 
 
 def _parts_run_by(steps: _Steps, target: Target) -> list[str]:

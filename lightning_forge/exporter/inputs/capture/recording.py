@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import nn
 
+from lightning_forge.common import trees
 from lightning_forge.common.methods import Interceptor
 from lightning_forge.exporter import huggingface
 from lightning_forge.exporter.calls import Call
@@ -34,11 +35,23 @@ class MethodPath(NamedTuple):
         return self.path if self.path and self.method == "forward" else f"{self.path}.{self.method}".lstrip(".")
 
 
-def methods_of(module: nn.Module, named: Collection[MethodPath]) -> dict[MethodPath, nn.Module]:
-    """Return the methods that are `named`, and the `forward` of the model and of each part with weights."""
+def layers_of(module: nn.Module) -> dict[str, nn.Module]:
+    """Return the submodules by their plain paths, and as `ema[0]` those that the model keeps out of its own tree."""
     layers: dict[str, nn.Module] = {}
     for path, layer in module.named_modules():  # a wrapper comes first, and is what a step calls
         layers.setdefault(_WRAPPER.sub("", path).lstrip("."), layer)
+    known = set(map(id, module.modules()))
+    for name, value in vars(module).items():
+        is_holder = not name.startswith("_") and not callable(value) and len(getattr(value, "__dict__", ())) < 32
+        is_small = not isinstance(value, list | tuple | dict) or len(value) <= 4
+        inside = trees.children(value) if is_holder and is_small else {}
+        layers |= {f"{name}[{key}]": x for key, x in inside.items() if isinstance(x, nn.Module) and id(x) not in known}
+    return layers
+
+
+def methods_of(module: nn.Module, named: Collection[MethodPath]) -> dict[MethodPath, nn.Module]:
+    """Return the methods that are `named`, and the `forward` of the model and of each part with weights."""
+    layers = layers_of(module)
     found = [where for where in named if where.path in layers and where.method not in ("", "forward")]
     for path, layer in layers.items():
         is_wanted = not path or MethodPath(path) in named or next(layer.parameters(), None) is not None

@@ -18,7 +18,7 @@ from lightning_forge.common.randomness import rewound
 from lightning_forge.exporter import _torch, compare, devices
 from lightning_forge.exporter.calls import Call
 from lightning_forge.exporter.inputs.capture.recording import CallRecorder, MethodPath, copied, methods_of
-from lightning_forge.exporter.inputs.capture.samples import Sample, Source
+from lightning_forge.exporter.inputs.capture.samples import Sample, Source, set_state
 from lightning_forge.exporter.model.inference import watch_state
 from lightning_forge.exporter.model.reference import ReferenceModel
 from lightning_forge.exporter.model.replica import Replica
@@ -38,12 +38,13 @@ class _Stop(BaseException):
 
 
 @dataclasses.dataclass
-class Replay:
+class StepReplay:
     """Replays one step on its batches, each on a new replica of `module`, and only as far as is needed.
 
     Attributes:
         errors: What the step raised.
         state: The model as it was at the first call of a target, if the step had changed it by then.
+        changes: What the step had changed by then.
         conflicts: What the step had changed when a later call gave another result than the model in that state.
         has_called: Whether a target has been called.
         operation: The first function with which the step changed the values of a target's result.
@@ -54,6 +55,7 @@ class Replay:
     targets: Sequence[MethodPath]
     errors: list[Exception] = dataclasses.field(default_factory=list)
     state: nn.Module | None = None
+    changes: list[str] = dataclasses.field(default_factory=list)
     conflicts: list[str] = dataclasses.field(default_factory=list)
     operation: str = ""
     has_called: bool = False
@@ -67,12 +69,15 @@ class Replay:
         replica, counts, results = Replica(self.module), collections.Counter[MethodPath](), _Results()
         changed, source = watch_state(replica.module), Source("", self.targets)
         played = source.begin(None, sample.index)
+        set_state(replica.module, sample.state)
         methods, running = methods_of(replica.module, self.targets), set[MethodPath]()
 
         def before(where: MethodPath, call: Call) -> None:
             counts[where] += 1
             if where not in self.targets:
                 source.add(where, call)
+                if not self.has_called and self.state is None and counts.total() == 1:
+                    self._keep_if_swapped(replica, changed())
             if where.method == "generate":
                 played.counts[where] = counts[where]
                 after(is_known=True)
@@ -103,7 +108,7 @@ class Replay:
             if expected is not None and not compare.agree(
                 expected, outputs, compare.TOLERANCES[self.reference.accuracy]
             ):
-                self.conflicts += names or ["the model"]
+                self.conflicts += names or self.changes or ["the model"]
             results.tensors = [*earlier, *outputs]
             return result
 
@@ -134,7 +139,7 @@ class Replay:
         outer = [
             (where, call.map(self.reference.place))
             for where, call in sample.calls
-            if where in self.targets or any(target.path.startswith(where.path) for target in self.targets)
+            if any(target.path.startswith(where.path) for target in self.targets)
         ]
 
         def step(module: nn.Module, batch: Any) -> None:
@@ -147,6 +152,20 @@ class Replay:
         inner = [(where, call) for where, call in found.calls if not sample.calls_of(where)]
         return dataclasses.replace(sample, calls=[*sample.calls, *inner])
 
+    def _keep(self, replica: Replica, changed: list[str]) -> None:
+        kept = Replica(replica.module)
+        replica.guard.share_with(kept.guard)
+        self.state, self.changes = kept.module, changed
+        for layer in self.state.modules():  # `functional_call` puts plain tensors there
+            for name, weight in layer._parameters.items():
+                if type(weight) is Tensor:
+                    layer._parameters[name] = nn.Parameter(weight)
+
+    def _keep_if_swapped(self, replica: Replica, changed: list[str]) -> None:
+        """A step that calls the parts itself may have put other weights into them."""
+        if self.reference.fake is None and not dict(self.module.named_parameters()).keys().isdisjoint(changed):
+            self._keep(replica, changed)
+
     def _in_first_state(
         self, replica: Replica, where: MethodPath, call: Call, changed: list[str]
     ) -> dict[str, Tensor] | None:
@@ -154,9 +173,7 @@ class Replay:
         if self.reference.fake is not None or (not changed and self.state is None) or (given := copied(call)) is None:
             return None
         if not self.has_called:
-            kept = Replica(replica.module)
-            replica.guard.share_with(kept.guard)
-            self.state = kept.module
+            self._keep(replica, changed)
             return None
         first, given = Replica(self.module if self.state is None else self.state), given.map(self.reference.place)
         with rewound([self.reference.device]), first.guard:

@@ -11,11 +11,14 @@ from torch import Tensor, nn
 
 from lightning_forge.common import trees
 from lightning_forge.exporter.calls import Call
-from lightning_forge.exporter.inputs.capture.recording import MethodPath, copied
+from lightning_forge.exporter.inputs.capture.recording import MethodPath, copied, layers_of
 from lightning_forge.exporter.model.replica import Replica
 from lightning_forge.exporter.notes import Notes
 
 TRAINING, VALIDATION, PREDICTION = "training_step", "validation_step", "predict_step"
+
+# Attributes of a model, by the path of their submodule and their name.
+State = dict[tuple[str, str], object]
 
 _FIRST_BATCHES, _MOST_BATCHES = 3, 12
 _CALIBRATION_BATCHES, _CALIBRATION_ELEMENTS = 16, 1 << 26
@@ -36,6 +39,7 @@ class Sample:
         counts: How often the step itself called each method.
         loaded: The batch before the batch hooks, if there are any.
         hooks: The names of those.
+        state: The attributes that were not the same for every batch, as they were when the step began.
     """
 
     step: str
@@ -45,6 +49,7 @@ class Sample:
     counts: collections.Counter[MethodPath] = dataclasses.field(default_factory=collections.Counter)
     loaded: Call | None = None
     hooks: tuple[str, ...] = ()
+    state: State = dataclasses.field(default_factory=dict)
 
     def calls_of(self, where: MethodPath) -> list[Call]:
         """Return the calls of one method."""
@@ -79,6 +84,14 @@ class Run:
     needs_validation_calls: bool = False
     provenance: Mapping[str, str] = dataclasses.field(default_factory=dict)
     notes: Notes = dataclasses.field(default_factory=Notes)
+
+
+def set_state(module: nn.Module, state: State) -> None:
+    """Give a replica these attributes."""
+    layers = layers_of(module) if state else {}
+    for (path, name), value in state.items():
+        if path in layers:
+            vars(layers[path])[name] = value
 
 
 class Source:
