@@ -95,15 +95,12 @@ class SavedRun:
 
     def _check_partial(self, module: nn.Module, result: checkpoints.LoadResult) -> None:
         """Accept a checkpoint of the trainable weights alone, where the constructor gives the others their values."""
-        missing, is_lenient = [*result.missing, *result.new_adapters], not getattr(module, "strict_loading", True)
-        tensors = _tensors(module)
-        trained = [name for name in missing if name in tensors and tensors[name].requires_grad]
-        if not is_lenient and (trained or result.unexpected):
+        if result.unexpected and getattr(module, "strict_loading", True):
             raise result.error(self.checkpoint)
-        if not missing:
+        if not (missing := result.lacking(module, tensors := _tensors(module), tensors, self.checkpoint)):
             return
-        lacking = f"{self.checkpoint} lacks {listing(missing, 3)}"
-        if not (random := self._random_tensors({name: tensors[name] for name in missing if name in tensors})):
+        lacking = f"{self.checkpoint} lacks {listing(list(missing), 3)}"
+        if not (random := self._random_tensors(missing)):
             message = f"{lacking}. They keep the values that the model's own code gives them."
         elif self.config.seed is None:
             raise ForgeError(

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,6 +35,26 @@ class LoadResult:
     unexpected: tuple[str, ...]
     errors: tuple[str, ...]
     renamed: str | None
+
+    def lacking(
+        self, module: nn.Module, required: Mapping[str, Tensor], saved: Iterable[str], path: str
+    ) -> dict[str, Tensor]:
+        """Return the `required` tensors that got no value.
+
+        Raises:
+            WeightsError: Unless each is frozen, or none is among the names `saved`, or `strict_loading` is off.
+        """
+        missing = {name: required[name] for name in (*self.missing, *self.new_adapters) if name in required}
+        if not missing or not getattr(module, "strict_loading", True):
+            return missing
+        trained_layers = {name.rpartition(".")[0] for name, tensor in required.items() if tensor.requires_grad}
+        are_trained = any(
+            tensor.requires_grad if isinstance(tensor, nn.Parameter) else name.rpartition(".")[0] in trained_layers
+            for name, tensor in missing.items()
+        )
+        if (are_trained or not trained_layers) and not missing.keys().isdisjoint(saved):
+            raise self.error(path, "Give a checkpoint of this model.")
+        return missing
 
     def error(self, path: str, remedy: str = "", *, keys: bool = True) -> WeightsError:
         """An error that lists the errors, and with `keys` the missing and unexpected keys."""

@@ -32,7 +32,7 @@ def with_weights(module: nn.Module, path: str, needed: list[nn.Module], dtype: t
             hook = getattr(module, "on_load_checkpoint", None)
             result = checkpoints.load_weights(module, source, on_load_checkpoint=hook)
             module.eval()
-        _check_missing(module, path, required, result)
+        _note_missing(module, path, required, result)
     except WeightsError as error:
         raise ExportError(f"`weights={path!r}` could not be loaded. {error}") from error
     except Exception as error:
@@ -83,32 +83,15 @@ def _writable_copy(tensor: Tensor, owner: nn.Module, dtype: torch.dtype) -> Tens
     return tensor if never_saved else torch.zeros(tensor.shape, dtype=dtype)
 
 
-def _check_missing(module: nn.Module, path: str, required: dict[str, Tensor], result: LoadResult) -> None:
+def _note_missing(module: nn.Module, path: str, required: dict[str, Tensor], result: LoadResult) -> None:
     """Raise, or note or warn of weights that the checkpoint lacks. They keep their live values."""
-    missing = {name: required[name] for name in (*result.missing, *result.new_adapters) if name in required}
-    if not missing:
+    if not (missing := result.lacking(module, required, saved := module.state_dict(), path)):
         return
-    saved = module.state_dict()
-    is_lenient = not getattr(module, "strict_loading", True)
-    unexplained = [tensor for name, tensor in missing.items() if name in saved and not is_lenient]
-    trains = any(tensor.requires_grad for tensor in required.values())
-    if (
-        len(missing) == len(required)
-        or not all(map(_has_data, missing.values()))
-        or (unexplained and not (trains and _are_frozen(missing, required)))
-    ):
+    if len(missing) == len(required) or not all(map(_has_data, missing.values())):
         raise result.error(path, "Give a checkpoint of this model.")
+    unexplained = getattr(module, "strict_loading", True) and not missing.keys().isdisjoint(saved)
     message = f"The checkpoint lacks {listing(list(missing), 3)}, so the live model's values were exported for those."
     if unexplained or not all(isinstance(x, nn.Parameter) and not x.requires_grad for x in missing.values()):
         notes.warn(f"{message} They may not be the values that the model had when the checkpoint was saved.")
     else:
         notes.note(message)
-
-
-def _are_frozen(missing: dict[str, Tensor], required: dict[str, Tensor]) -> bool:
-    """Whether nothing trains in the layers that lack a weight or a buffer, apart from weights that were loaded."""
-    trained_layers = {name.rpartition(".")[0] for name, tensor in required.items() if tensor.requires_grad}
-    return not any(
-        tensor.requires_grad if isinstance(tensor, nn.Parameter) else name.rpartition(".")[0] in trained_layers
-        for name, tensor in missing.items()
-    )
