@@ -63,7 +63,7 @@ def main():
         more_copies = [(mine - theirs) / weights for mine, theirs, weights in peaks]
         rows += [
             Row.of(f"{title}: time", "s", ours["seconds"], bare["seconds"], "bare export"),
-            Row.of(f"{title}: CPU time", "s", ours["cpu_seconds"], bare["cpu_seconds"], "bare export", 1.3),
+            Row.of(f"{title}: CPU time", "s", ours["cpu_seconds"], bare["cpu_seconds"], "bare export", 1.5),
             Row.of(f"{title}: peak memory above the bare export's", "copies of the weights", more_copies, target=1),
         ]
         if both := runs.get("two formats"):

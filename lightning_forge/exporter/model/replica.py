@@ -166,6 +166,8 @@ class Replica:
         kind: Any = type(value)
         if kind in _ATOMS:
             return value
+        if kind in (collections.OrderedDict, dict, set) and not value and id(value) not in self._copies:
+            return self._remember(value, kind())  # most of a model's objects are empty tables of hooks
         if issubclass(kind, Tensor | nn.Module | np.ndarray) or callable(value):
             self._is_plain_data = False
         if id(value) in self._copies:
