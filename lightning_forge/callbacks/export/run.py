@@ -210,8 +210,6 @@ class ExportRun:
         run = self.preparation.added_to(run, is_last=settings.weights is None)
         if self._initial is not None:
             run = dataclasses.replace(run, attributes=self._initial.attributes)
-        last_epoch = {"global_step": trainer.global_step, "current_epoch": max(trainer.current_epoch - 1, 0)}
-        progress = last_epoch | progress
         checks = [] if self.limits is None else [Validation(trainer, self.limits, settings.swaps, progress)]
         return ExportRequest.build(plain, self.paths, settings, self.inputs, run, checks)
 

@@ -82,8 +82,9 @@ class Validation:
     def __init__(
         self, trainer: Any, limits: Mapping[str, float], swaps: Swaps | None, progress: Mapping[str, int]
     ) -> None:
-        """`progress` has the `current_epoch` and `global_step` that the validation is to see."""
-        self._trainer, self._limits, self._swaps, self._progress = trainer, limits, swaps, progress
+        """`progress` has the `current_epoch` and `global_step` of the weights, if those are not the run's last."""
+        self._trainer, self._limits, self._swaps = trainer, limits, swaps
+        self._progress = {"current_epoch": trainer.current_epoch, "global_step": trainer.global_step, **progress}
         self._loaders: Any = None
         self._expected: dict[torch.device, Metrics] = {}
         self._of_file: set[str] | None = None
@@ -99,7 +100,7 @@ class Validation:
 
     def _compare(self, module: nn.Module, device: torch.device, files: Sequence[LoadedFile]) -> CheckResult:
         if device not in self._expected:
-            self._expected[device] = self._validate(module, device, [])
+            self._expected[device] = self._of_model(module, device)
         expected, substitutes = self._expected[device], [Substitute(file) for file in files]
         if (problem := unlogged_metrics(self._limits, list(expected))) is not None:
             raise ExportError(problem)
@@ -128,6 +129,15 @@ class Validation:
         if any(isinstance(getattr(loader, "sampler", None), DistributedSampler) for loader in _flat(self._loaders)):
             notes.warn("The validation loader has a DistributedSampler, so `validate=` saw only rank zero's share.")
         return CheckResult(failures, metrics, has_limits=bool(self._limits))
+
+    def _of_model(self, module: nn.Module, device: torch.device) -> Metrics:
+        """The finished model's epoch is one past the last, and a step may log in only some epochs."""
+        metrics = self._validate(module, device, [])
+        is_past_the_last = 0 < self._progress["current_epoch"] == self._trainer.current_epoch
+        if is_past_the_last and not (metrics and metrics.keys() >= self._limits.keys()):
+            self._progress["current_epoch"] -= 1
+            return self._validate(module, device, [])
+        return metrics
 
     def _produced_by(
         self, module: nn.Module, device: torch.device, files: Sequence[LoadedFile], has_unfit_calls: bool

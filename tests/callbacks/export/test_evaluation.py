@@ -371,6 +371,20 @@ def test_best_weights_come_with_the_hyperparameters_of_their_time():
     torch.testing.assert_close(file(X), Model.load_from_checkpoint(keeper.best_model_path).eval()(X))
 
 
+@pytest.mark.parametrize("where", ["argument", "forward", "logging"])
+def test_validate_and_the_file_agree_on_the_epoch(where):
+    class Model(Validated):
+        def forward(self, x, alpha=1.0):
+            return self.net(x) * (self.current_epoch + 1 if where == "forward" else alpha)
+
+        def validation_step(self, batch):
+            output = self(batch[0], self.current_epoch + 1 if where == "argument" else 3)
+            if where != "logging" or self.current_epoch == 1:
+                self.log("score", output.mean())
+
+    torch.testing.assert_close(exported(model := Model(), validate={"score": 1e-6})(X), model.net(X) * 3)
+
+
 def test_validate_gives_hooks_an_optimizer_to_read():
     class Model(Validated):
         def validation_step(self, batch):
