@@ -17,7 +17,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_forge.common.compiled import runs_compiled_code, uncompiled
+from lightning_forge.common.compiled import is_compiled_method, uncompiled
 from lightning_forge.compiler import (
     compile_model,
     compile_report,
@@ -122,7 +122,7 @@ def test_uncompiled_covers_decorated_methods():
             return super().forward(x)
 
     model = Decorated(4)
-    assert runs_compiled_code(model)
+    assert is_compiled_method(model, "forward")
     with uncompiled(model):
         model(X)
     assert not backend.runs

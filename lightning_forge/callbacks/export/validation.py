@@ -29,6 +29,7 @@ from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices, diagnostics, notes
 from lightning_forge.exporter.model import precision
 from lightning_forge.exporter.model.guard import Guard
+from lightning_forge.exporter.model.replica import Replica
 from lightning_forge.exporter.swaps import Swaps, portable_layers
 from lightning_forge.exporter.verification.checks import CheckResult, LoadedFile
 
@@ -109,6 +110,7 @@ class Validation:
             _note_calls(substitute)
         if self._of_file is None:
             self._of_file = self._produced_by(module, device, files, any(each.unfit for each in substitutes))
+            self._of_file -= self._records(module, device)
         others = [name for name in expected if name not in self._of_file]
         if limited := [name for name in others if name in self._limits]:
             raise ExportError(
@@ -168,6 +170,24 @@ class Validation:
             if plain and self._limits.keys() <= found:  # all of the data is used only to be sure of an error
                 break
         return found - changed(probe(batches, of_model=DISTORTIONS[0])) if has_unfit_calls else found
+
+    def _records(self, module: nn.Module, device: torch.device) -> set[str]:
+        """Name the metrics that repeat an attribute from before the validation, as the best loss so far does."""
+        expected, found = self._expected[device], set[str]()
+        numbers = {name: x for name, x in vars(module).items() if isinstance(x, float) or _is_scalar_tensor(x)}
+        suspects = {name: x for name, x in numbers.items() if any(_is_close(x, value) for value in expected.values())}
+        for sign in (-1, 1) if suspects else ():
+            other = Replica(module).module
+            vars(other).update({name: x + sign * (abs(x) + 1) for name, x in suspects.items()})
+            with notes.collected(), contextlib.suppress(ExportError):
+                metrics = self._validate(other, device, [], batches=_PROBED_BATCHES)
+                found |= {
+                    x
+                    for x in metrics
+                    if metrics[x] != expected.get(x)
+                    and any(_is_close(vars(other)[name], metrics[x]) for name in suspects)
+                }
+        return found
 
     def _validate(
         self, model: nn.Module, device: torch.device, substitutes: list[Substitute], batches: int | None = None
@@ -266,6 +286,14 @@ def _make_independent(module: nn.Module) -> None:
             layer.distributed_available_fn = lambda: False
             layer.reset()
     vars(module).update(dict.fromkeys(_SETUP_HOOKS, inert.ignore), **methods)
+
+
+def _is_scalar_tensor(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and not value.ndim
+
+
+def _is_close(held: Any, metric: float) -> bool:
+    return math.isclose(held, metric, rel_tol=1e-5)
 
 
 def _flat(loaders: Any) -> list[Any]:

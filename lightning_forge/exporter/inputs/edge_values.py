@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_forge.common.pytree import tree_leaves
-from lightning_forge.exporter import _torch
+from lightning_forge.exporter import _torch, devices
 from lightning_forge.exporter.inputs import synthetic
 from lightning_forge.exporter.inputs.axes import DynamicAxes
 from lightning_forge.exporter.model.interface import Tensors
@@ -71,7 +71,14 @@ class IntegersStayIntegers(_torch.TorchDispatchMode):
         is_large = any(operand.numel() and operand.abs().max() > _LARGEST_EXACT_FLOAT for operand in operands)
         if is_large and (torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags):
             raise OverflowError(f"{func} would take a size or a number from a large integer")
-        result = func(*args, **(kwargs or {}))
+        is_too_large = False
+        try:
+            result = func(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if not (is_too_large := is_large and devices.is_out_of_memory(error)):
+                raise
+        if is_too_large:  # raised here, so that it is not taken for a lack of memory
+            raise OverflowError(f"{func} would take a size from a large integer")
         if is_large and any(isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in tree_leaves(result)):
             raise OverflowError(f"{func} rounds a large integer to a float")
         return result

@@ -37,6 +37,10 @@ def resized(tensors: Tensors, sizes: Mapping[tuple[Slot, ...], int]) -> Iterator
             clamped[name] = clamped[name] % size
     if any(clamped[name] is not stretched[name] for name in tensors):
         yield clamped
+    # Integers that count up may be ids, and not positions.
+    repeated = {name: _stretched(name, tensor, by_slot, counts_on=False) for name, tensor in tensors.items()}
+    if any(_is_counting(tensor) and repeated[name] is not tensor for name, tensor in tensors.items()):
+        yield repeated
 
 
 def picked(old: int, new: int) -> Tensor:
@@ -95,7 +99,7 @@ def without_garbage(tensors: Tensors, generator: torch.Generator, *, strict: boo
     }
 
 
-def _stretched(name: str, tensor: Tensor, sizes: Mapping[Slot, int]) -> Tensor:
+def _stretched(name: str, tensor: Tensor, sizes: Mapping[Slot, int], *, counts_on: bool = True) -> Tensor:
     axes = [axis for axis in range(tensor.ndim) if sizes.get((name, axis), tensor.shape[axis]) != tensor.shape[axis]]
     if not axes:
         return tensor
@@ -107,7 +111,7 @@ def _stretched(name: str, tensor: Tensor, sizes: Mapping[Slot, int]) -> Tensor:
         new = new.index_select(axis, picked(tensor.shape[axis], shape[axis]))
     if tensor.ndim - 1 not in axes:
         return new
-    if _is_counting(tensor):
+    if counts_on and _is_counting(tensor):
         return (tensor.flatten()[0] + torch.arange(shape[-1], dtype=tensor.dtype)).expand(shape).clone()
     if _is_causal(tensor):
         below = torch.ones(shape[-2:], dtype=torch.bool).tril()

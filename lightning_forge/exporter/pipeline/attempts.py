@@ -133,9 +133,10 @@ def _note_narrowing(draft: Draft) -> None:
         is_remote = is_guessed or any(sizes[name] * 8 < example[name] for name in sizes if name != axes.batch)
         for constraint in draft.enforced:
             if case.expectation is not Expectation.MAY_RAISE and constraint.excludes(case.tensors):
+                condition = f"it gets {constraint.text}" if " for which " in constraint.text else constraint.text
                 said.setdefault(
                     is_remote,
-                    f"The file raises unless {constraint.text}, because the model takes another path for other sizes"
+                    f"The file raises unless {condition}, because the model takes another path for other sizes"
                     f"{diagnostics.at(constraint.locations, short=True)}, and a trace holds one path.",
                 )
     for is_remote, text in said.items():

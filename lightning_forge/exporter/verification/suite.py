@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor, nn
 
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
@@ -102,6 +103,7 @@ def build_suite(
     _check_axes_were_tested(maker, cases, is_explicit)
     cases += _distinct_sizes(maker, cases)
     trace_case = min(cases, key=lambda case: (_flaws(maker.axes, case), is_heavy * _rows(maker.axes, case.tensors)))
+    trace_case = _past_a_cache(maker, trace_case, cases) or trace_case
     latency = determinism.check(reference, interface, repeated, cases)
     edge_cases = tuple(_edge_cases(maker, repeated, other, settings.file_dtype))
 
@@ -281,6 +283,24 @@ def _flaws(axes: DynamicAxes, case: TestCase) -> tuple[bool, bool]:
     """A tracer takes an axis of size 1 for one that broadcasts, and two axes of one size for the same axis."""
     sizes = list(axes.sizes(case.tensors).values())
     return min(sizes, default=2) < 2, len(set(sizes)) < len(sizes)
+
+
+def _past_a_cache(maker: CaseMaker, chosen: TestCase, cases: list[TestCase]) -> TestCase | None:
+    """A smaller case to trace with, if the model keeps a tensor for the `chosen` size and computes it for others."""
+
+    def lengths(case: TestCase) -> list[int]:
+        return [size for name, size in maker.axes.sizes(case.tensors).items() if name != maker.axes.batch]
+
+    def count_cached(module: nn.Module) -> int:
+        held = (*module.buffers(), *(value for layer in module.modules() for value in vars(layer).values()))
+        return sum(isinstance(value, Tensor) and not sizes.isdisjoint(value.shape) for value in held)
+
+    sizes = set(lengths(chosen))
+    smaller = [case for case in cases if lengths(case) < lengths(chosen) and not any(_flaws(maker.axes, case))]
+    if not smaller or not (before := count_cached(maker.reference.module)):
+        return None
+    maker.reference.attempt(maker.interface, smaller[0].tensors, replica := maker.reference.replica())
+    return smaller[0] if count_cached(replica.module) < before else None
 
 
 def _distinct_sizes(maker: CaseMaker, cases: list[TestCase]) -> list[TestCase]:

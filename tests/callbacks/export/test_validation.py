@@ -182,6 +182,23 @@ def test_only_metrics_that_the_file_produces_are_reported_and_they_start_afresh(
     assert "does not produce them: of_child, epochs, record" in str(export.reports[0])
 
 
+@pytest.mark.parametrize("better", [min, max])
+def test_a_record_is_left_out_although_other_outputs_would_beat_it(better):
+    class Model(Validated):
+        record = last = None
+
+        def validation_step(self, batch):
+            self.log("score", self(batch[0])[:, 0].mean())
+
+        def on_validation_epoch_end(self):
+            self.last = self.trainer.callback_metrics["score"].item()
+            self.record = better(self.last, self.last if self.record is None else self.record)
+            self.log("record", self.record)
+
+    make_trainer(export := Export("m.pt", validate=True)).fit(Model(), loader(), loader(22))
+    assert set(export.reports[0].metrics) == {"score"}
+
+
 def test_a_limit_on_a_metric_that_the_file_does_not_produce_is_an_error(tmp_path):
     with pytest.raises(ExportError, match=r"limit on 'of_child', which does not follow.*These do: best, val_loss"):
         make_trainer(Export("m.pt", validate={"of_child": 1}, preflight=False)).fit(Mixed(), loader())

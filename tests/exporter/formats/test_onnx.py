@@ -87,7 +87,7 @@ def test_that_exporter_s_conditions_on_sizes_are_checked_if_they_matter():
             run_file("m.onnx", rows(count))
 
 
-@pytest.mark.filterwarnings("ignore:The file raises unless values")
+@pytest.mark.filterwarnings("ignore:The file raises unless it gets values")
 def test_a_branch_on_lengths_is_exported_with_a_check():
     def forward(self, x, lengths):
         if lengths.max() == 0:

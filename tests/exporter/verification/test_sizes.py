@@ -135,6 +135,35 @@ def test_a_branch_on_the_model_s_own_tensors_exports(path):
 
 
 @pytest.mark.heavy
+@every_format
+def test_a_mask_that_is_cached_for_the_last_length(path):
+    def forward(self, x):
+        if self.mask is None or self.mask.size(0) != x.size(1):
+            self.mask = torch.ones(x.size(1), x.size(1)).tril()
+        return self.mask @ self.net(x)
+
+    model, x = module_of(forward, mask=None), torch.randn(2, 12, 6)
+    model(x)
+    export_model(model, path, x, dynamic={"x": {1: "length"}})
+    for length in (2, 11, 12, 13, 64):
+        assert_matches(path, model, torch.randn(2, length, 6))
+
+
+def test_ids_that_happen_to_count_up_are_tested_in_larger_batches():
+    report = export_model(nn.Embedding(4, 2), "m.pt", torch.arange(4))
+    assert any(int(label.split()[1]) > 4 for label in report.checks if label.startswith("batch "))
+
+
+def test_large_integers_as_lengths_are_no_lack_of_memory():
+    def forward(self, x, n):
+        packed = nn.utils.rnn.pack_padded_sequence(self.net(x), n, batch_first=True, enforce_sorted=False)
+        return nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)[0].sum(1)
+
+    model, example = module_of(forward), (torch.randn(3, 5, 6), torch.tensor([5, 2, 3]))
+    assert "large integers (OverflowError" in str(export_model(model, "m.pt", example))
+    assert_matches("m.pt", model, *example)
+
+
 def test_a_branch_on_values_is_refused_after_four_traces():
     def forward(self, x):
         traces.append(torch.compiler.is_exporting() or torch.jit.is_tracing())
