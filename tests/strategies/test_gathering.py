@@ -75,12 +75,12 @@ def test_a_best_checkpoint_with_only_the_trainable_weights(two_ranks):
 class Measured(models.CallsChild):
     def __init__(self):
         super().__init__()
-        self.rows = torchmetrics.SumMetric()
+        self.total = torchmetrics.SumMetric()
 
     def validation_step(self, batch, batch_idx):
         super().validation_step(batch, batch_idx)
-        self.rows.update(len(batch))
-        self.log("rows", self.rows)
+        self.total.update(self.loss(batch) * len(batch))
+        self.log("total", self.total)
 
     def val_dataloader(self):
         return torch.utils.data.DataLoader(TOKENS.flatten(0, 1), batch_size=4)
@@ -97,7 +97,7 @@ def fit_with_samplers(strategy):
 @pytest.mark.parametrize("strategy", ["ddp", "forge_fsdp2"])
 def test_rank_zero_validates_on_all_of_the_data(two_ranks, strategy):
     for metrics, of_the_run in two_ranks.run(fit_with_samplers, strategy):
-        assert metrics["rows"] == (32, 32)
+        assert metrics["total"] == pytest.approx((32 * of_the_run, 32 * of_the_run), rel=1e-5)
         assert metrics["val_loss"] == pytest.approx((of_the_run, of_the_run), rel=1e-5)
 
 
