@@ -1,7 +1,29 @@
-"""The errors and the warning that this package raises."""
+"""The errors and the warning that this package raises. None of them shows a URL's credentials or query."""
+
+import re
+import traceback
+
+_CREDENTIALS = re.compile(r"(?<=\w://)[^\s/]*@")
+_QUERY = re.compile(r"""(\w://[^\s?'"`]*)\?[^\s'"`]*[^\s'"`.,:;)]""")
 
 
-class ForgeError(RuntimeError):
+def without_secrets(text: str) -> str:
+    """Return `text` with each URL's user, password and query left out. A signed URL has its token in the query."""
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
+
+
+def safe_cause(error: BaseException) -> BaseException | None:
+    """Return `error` to raise another one from, or None if a traceback would then show a URL's secrets."""
+    shown = "".join(traceback.format_exception(error))
+    return error if without_secrets(shown) == shown else None
+
+
+class _Discreet(Exception):
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_secrets(each) if isinstance(each, str) else each for each in args))
+
+
+class ForgeError(_Discreet, RuntimeError):
     """Base class of the errors raised by `lightning_forge`."""
 
 
@@ -21,5 +43,5 @@ class ExportError(ForgeError):
     """A model could not be exported, or the file differs from the model."""
 
 
-class ForgeWarning(UserWarning):
+class ForgeWarning(_Discreet, UserWarning):
     """Category of the warnings issued by `lightning_forge`."""

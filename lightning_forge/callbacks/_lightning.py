@@ -3,14 +3,18 @@
 Paths in the docstrings are under lightning/pytorch.
 """
 
+import contextlib
 import inspect
 import os
+import signal
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import lightning.pytorch as pl
 import pytorch_lightning
 from lightning_utilities.core.overrides import is_overridden
-from torch import nn
+
+from lightning_forge.common.methods import Interceptor
 
 _NAMESPACES: tuple[Any, ...] = (pl, pytorch_lightning)
 _NEED_LAYERS = tuple(
@@ -22,10 +26,10 @@ _AVERAGING = tuple(namespace.callbacks.WeightAveraging for namespace in _NAMESPA
 _STOCK_READERS = tuple(namespace.plugins.TorchCheckpointIO for namespace in _NAMESPACES)
 
 
-def overrides(module: nn.Module, name: str) -> bool:
-    """Whether a module of either Lightning namespace overrides a hook."""
-    base = next(cls for cls in reversed(type(module).__mro__) if cls.__name__ == "LightningModule")
-    return bool(is_overridden(name, module, base))
+def overrides(owner: object, name: str) -> bool:
+    """Whether `owner` is a module or data module of either Lightning namespace, and overrides a hook."""
+    bases = (cls for cls in reversed(type(owner).__mro__) if cls.__name__ in ("LightningModule", "LightningDataModule"))
+    return (base := next(bases, None)) is not None and bool(is_overridden(name, owner, base))
 
 
 def must_wait(callback: object, hook: str) -> bool:
@@ -76,6 +80,72 @@ def whole_validation_loaders(trainer: Any) -> Any:
     return trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
 
 
+def attach_data(trainer: Any, module: Any, datamodule: Any) -> None:
+    """Give a Trainer the model and the loaders of a fit that it does not run. No loader is made yet."""
+    trainer.strategy.connect(module)
+    trainer._data_connector.attach_data(module, datamodule=datamodule)
+
+
+def folder_of_run(trainer: Any) -> str:
+    """Return the folder that is this run's alone, which has its `checkpoints` by default. Collective.
+
+    `trainer.log_dir` is that only for TensorBoard and CSV. For other loggers, it is the `save_dir` that all runs share,
+    and only a private method of callbacks/model_checkpoint.py goes on to add their name and version.
+    """
+    folder = trainer.log_dir
+    if trainer.is_global_zero and (logger := trainer.logger) is not None and folder == logger.save_dir:
+        version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+        folder = os.path.join(folder or trainer.default_root_dir, str(logger.name), version)
+    return str(trainer.strategy.broadcast(folder))
+
+
+@contextlib.contextmanager
+def handling_signals(trainer: Any) -> Iterator[None]:
+    """Put back the handlers for SIGTERM and SLURM's requeue signal, which are gone by `on_fit_end`.
+
+    After an interrupt the Trainer removes them itself, and in doing so ends its own deafness to Ctrl-C.
+    """
+    trainer._signal_connector.register_signal_handlers()
+    try:
+        yield
+    except Exception:
+        trainer._signal_connector.teardown()
+        raise
+    trainer._signal_connector.teardown()
+
+
+def sigterm_exception(trainer: Any) -> BaseException:
+    """Return what the Trainer raises to end a fit on SIGTERM."""
+    lightning: Any = pytorch_lightning if isinstance(trainer, pytorch_lightning.Trainer) else pl
+    return lightning.utilities.exceptions.SIGTERMException()  # type: ignore[no-any-return]
+
+
+def raise_after_teardown(trainer: Any, take_error: Callable[[], Exception]) -> Interceptor:
+    """Have `fit` raise once every `teardown` has run, and the loggers have finished as those of a run that succeeded.
+
+    No hook is that late. `_call_teardown_hook` in trainer/call.py ends with the profiler's summary, and after an
+    exception `_interrupt` finalizes each logger once more, as "failed".
+    """
+
+    def keep_status(logger: Any) -> None:
+        def finalize(stock: Callable[[str], None], status: str) -> None:
+            once.uninstall()
+            if status != "failed":
+                stock(status)
+
+        once = Interceptor(logger, "finalize", finalize).install()
+
+    def describe(stock: Callable[[], None]) -> None:
+        last.uninstall()
+        stock()
+        for logger in trainer.loggers:
+            keep_status(logger)
+        raise take_error()
+
+    last = Interceptor(trainer.profiler, "describe", describe).install()
+    return last
+
+
 def run_alone(trainer: Any) -> None:
     """Prepare a Trainer to run on one rank inside another Trainer's run. No argument does either of these.
 
@@ -83,4 +153,6 @@ def run_alone(trainer: Any) -> None:
     whatever the strategy (`_InfiniteBarrier` in lightning/pytorch/trainer/connectors/data_connector.py).
     """
     trainer._signal_connector.register_signal_handlers = lambda: None
+    # Its teardown puts this back, after Ctrl-C has made it ignore the signal.
+    trainer._signal_connector._original_handlers = {signal.SIGINT: signal.getsignal(signal.SIGINT)}
     trainer._data_connector.prepare_data = lambda: None

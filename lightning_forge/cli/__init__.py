@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning_forge.cli.outcome import Outcome
 from lightning_forge.cli.parser import parse
-from lightning_forge.errors import ForgeError
+from lightning_forge.errors import ForgeError, without_secrets
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,8 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             outcome = _run(command, options)
     except Exception as error:
         if not isinstance(error, ForgeError):
-            traceback.print_exc()
-        message = str(error) if isinstance(error, ForgeError) else f"{type(error).__name__}: {error}"
+            print(without_secrets(traceback.format_exc()), file=sys.stderr)
+        message = str(error) if isinstance(error, ForgeError) else without_secrets(f"{type(error).__name__}: {error}")
         print(f"lightning-forge {command}: {message}", file=sys.stderr)
         outcome = Outcome(False, "", {"error": message})
     if as_json:

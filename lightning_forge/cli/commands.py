@@ -1,57 +1,37 @@
-"""`export` and `verify`: from the options and the run's files to requests for the exporter."""
+"""`export` and `verify`: finding the run, its checkpoint and its callbacks, and doing what those would."""
 
 import contextlib
 import dataclasses
-import inspect
+import functools
 import logging
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-from lightning_forge.callbacks.export import Export
-from lightning_forge.cli import run_folder
+from lightning_forge.callbacks.export.record import RunRecord
+from lightning_forge.callbacks.export.task import DEFAULT_FILE
+from lightning_forge.cli import run_folder, tasks
 from lightning_forge.cli.load_model import SavedRun
 from lightning_forge.cli.outcome import Outcome
-from lightning_forge.cli.run_config import RunConfig
+from lightning_forge.cli.run_config import RunConfig, in_script
+from lightning_forge.cli.run_folder import Checkpoint, RunFolder
+from lightning_forge.cli.tasks import Arguments, exists
 from lightning_forge.common.arguments import as_tuple
-from lightning_forge.common.files import resolve
-from lightning_forge.errors import ExportError, ForgeError
+from lightning_forge.common.files import absolute, name_of
+from lightning_forge.errors import ForgeError
 from lightning_forge.exporter import (
     ExportReport,
-    ExportRequest,
-    ExportSettings,
-    Run,
     check_destination,
-    check_example,
+    check_nothing_is_lost,
     check_packages,
-    check_paths,
-    format_of,
-    needs_batches,
     output_paths,
-    provenance,
     run_export,
     run_verify,
-    unused_options,
 )
 
 _LOG = logging.getLogger(__name__)
-
-_DEFAULT_FILE = "model.onnx"
-_SETTINGS = {"inputs", *(field.name for field in dataclasses.fields(ExportSettings))} - {"weights"}
-_NEED_A_TRAINER = inspect.signature(Export).parameters.keys() - _SETTINGS
-
-
-@dataclasses.dataclass(frozen=True)
-class _Task:
-    """What one `Export` callback would do. For `verify`, `report` is the one beside the file."""
-
-    paths: tuple[str, ...]
-    settings: ExportSettings
-    inputs: Any
-    weights: str
-    report: ExportReport | None
 
 
 def run(
@@ -66,36 +46,144 @@ def run(
     **given: Any,
 ) -> Outcome:
     """Export, or verify. `locations` are the positional arguments, and `given` the settings among the options."""
-    is_export = command == "export"
     with _as_forge_error():
-        files = [] if is_export else list(filter(_is_exported_file, locations))
+        files = [] if command == "export" else list(filter(_is_exported_file, locations))
         path = [*files, *as_tuple(path)] if files else path
         folder, named_checkpoint = _run_folder([item for item in locations if item not in files])
         checkpoint = checkpoint or named_checkpoint
-        if folder is None and files and config is None:
-            folder = run_folder.run_of(files[0])
-        config = config or (folder and run_folder.config_in(folder))
-        run_config = RunConfig.read(config) if config else RunConfig({})
-        tasks = _tasks(run_config, folder, config, path, given, is_export=is_export)
-    folder = folder or (config and run_folder.run_of(config))
-    for task in tasks:  # before the model is built, which may take minutes
-        if is_export:
-            check_packages(task.paths, task.settings)
-            check_destination(task.paths, task.settings)
-        else:
-            _check_exists(task)
-    checkpoints = [_checkpoint(checkpoint, task, folder, run_config) for task in tasks]
-
-    reports: list[ExportReport] = []
-    saved = None
-    for task, weights in zip(tasks, checkpoints, strict=True):
-        if saved is None or saved.checkpoint != weights:
-            saved = SavedRun(run_config, weights, {"model": model, "data": data})
-            module = saved.load_model()
-        request = _request(task, saved, module)
-        reports += run_export(request) if is_export else run_verify(request)
+        if config is None and folder is not None and named_checkpoint is None:
+            config = run_folder.config_in(folder)
+        elif config is None and (files or named_checkpoint):
+            folder = folder or run_folder.run_of(files[0])
+            config = _related_config(folder, checkpoint if model else None)
+        work = _Command(folder, config, checkpoint, {"model": model, "data": data}, given)
+        callbacks = work.callbacks(path)
+    reports = work.export(callbacks) if command == "export" else work.verify(callbacks)
     passed = all(report.passed for report in reports)
     return Outcome(passed, "\n".join(map(str, reports)), {"reports": [report.to_dict() for report in reports]})
+
+
+class _Command:
+    """One run, and the options that were given for it."""
+
+    def __init__(
+        self, folder: str | None, config: str | None, checkpoint: str | None, classes: Arguments, given: Arguments
+    ) -> None:
+        self._checkpoint, self._classes, self._given = checkpoint, classes, given
+        self._default = posixpath.join(folder or posixpath.dirname(config or ""), DEFAULT_FILE)
+        self._has_folder = folder is not None
+        values = RunConfig.read(config) if config else RunConfig({})
+        folder = folder or (config and run_folder.run_of(config))
+        self._folder = RunFolder(folder, values) if folder else None
+        record = Checkpoint.read(str(checkpoint)).record if _is_path(checkpoint) else RunRecord()
+        if self._folder is not None and not _is_path(checkpoint):
+            with contextlib.suppress(ForgeError):  # which `find` raises again, if a checkpoint is looked for there
+                record = self._folder.record()
+        self._script = record.script or (classes["model"] or "").rpartition(".")[0] or None
+        self._record = dataclasses.replace(record, script=self._script)
+        self._config = RunConfig(in_script(values.values, self._script))
+        self._loaded = functools.lru_cache(maxsize=1)(self._load)
+
+    def callbacks(self, path: Any) -> list[Arguments]:
+        """Return the arguments of the run's `Export` callbacks, from its config or else from its record."""
+        folder = posixpath.dirname(self._default)
+        recorded = [
+            each | {"path": [posixpath.join(folder, name_of(name)) for name in each["path"] or ()]}
+            for each in in_script(self._record.exports, self._script)
+        ]
+        found = self._config.export_arguments() or recorded
+        return tasks.chosen(found, self._default if found or self._has_folder else DEFAULT_FILE, path)
+
+    def export(self, callbacks: list[Arguments]) -> list[ExportReport]:
+        """Write each callback's files."""
+        with _as_forge_error():
+            planned = [tasks.task_of(each, self._given) for each in callbacks]
+        for task in planned:  # before the model is built, which may take minutes
+            check_packages(task.paths, task.settings)
+            check_destination(task.paths, task.settings)
+            check_nothing_is_lost(task.paths, task.settings)
+        reports = []
+        for each, task, found in zip(callbacks, planned, list(map(self._weights, callbacks)), strict=True):
+            if self._checkpoint is None:
+                for path in output_paths(task.paths, task.settings):
+                    self._check_reproduces(tasks.report_of(path), each, found)
+            saved, module = self._loaded(found.path)
+            is_last = (self._checkpoint or each.get("weights") or "last") == "last" and not found.is_recovery
+            with _as_forge_error():
+                request = saved.request(task, module, is_last=is_last)
+            reports += run_export(request)
+        return reports
+
+    def verify(self, callbacks: list[Arguments]) -> list[ExportReport]:
+        """Check each callback's files, each with the settings in its report."""
+        files = []
+        for each in callbacks:
+            for path in each["path"]:
+                with _as_forge_error():
+                    settings = tasks.task_of(each | {"path": (path,), "lost": ()}, self._given).settings
+                for file in (path,) if tasks.report_of(path) else output_paths([path], settings):
+                    if not exists(file):
+                        raise ForgeError(f"There is no file {file}. Give the path of the exported file.")
+                    if (report := tasks.report_of(file)) or (each | {"path": (path,)}, None) not in files:
+                        files.append((each | {"path": (path,)}, report))
+        return [
+            x for each, report in files for x in self._verify(report, each, self._weights(each, report), self._given)
+        ]
+
+    def _verify(
+        self, report: ExportReport | None, callback: Arguments, found: Checkpoint, given: Arguments
+    ) -> list[ExportReport]:
+        saved, module = self._loaded(found.path)
+        with _as_forge_error():
+            if report is not None:
+                callback = tasks.with_settings_of(report, callback, module, self._script)
+                callback |= {"path": (report.path,)} if "method" in given and not callback.get("generate") else {}
+            is_last = report is not None and "checkpoint" not in report.metadata and not found.is_recovery
+            request = saved.request(tasks.task_of(callback, given), module, is_last=is_last)
+        return run_verify(request)
+
+    def _check_reproduces(self, earlier: ExportReport | None, callback: Arguments, found: Checkpoint) -> None:
+        """A callback exports the live model, which may be in no checkpoint. Then its file is the only copy."""
+        if earlier is None or "checkpoint" in earlier.metadata or not earlier.metadata.get("global_step", "").isdigit():
+            return
+        if (step := int(earlier.metadata["global_step"])) == found.step:
+            given = {name: value for name, value in self._given.items() if name == "inputs"}
+            given |= {} if earlier.quantization else {"validate": False}
+            with contextlib.suppress(ForgeError):
+                if all(each.passed for each in self._verify(earlier, callback, found, given)):
+                    return
+        if step >= found.step:
+            raise ForgeError(
+                f"{earlier.path} holds the model that the run ended with at step {step}, and {found.path} does not "
+                "give that model. To replace the file all the same, name the checkpoint with --checkpoint. To keep "
+                "it, give another --path."
+            )
+
+    def _weights(self, callback: Arguments, report: ExportReport | None = None) -> Checkpoint:
+        """Return the checkpoint that was asked for, or else the one that the file's report or the callback names."""
+        source = {
+            key: x for key, x in (report.metadata if report else {}).items() if key in ("checkpoint", "global_step")
+        }
+        wanted = self._checkpoint or str(callback.get("weights") or "last")
+        follows_report = bool(source) and self._checkpoint is None
+        is_name = self._checkpoint is None and "lost" in callback  # a record has no folders
+        if not follows_report and _is_path(wanted) and not is_name:
+            return Checkpoint.read(wanted)
+        if self._folder is None:
+            raise ForgeError("Name the run's log folder, or give the path of a checkpoint with --checkpoint.")
+        wanted = wanted.lower() if wanted.lower() in ("best", "last") else wanted
+        found = self._folder.source_of(source) if follows_report else self._folder.find(wanted)
+        print(f"Taking the weights from {found.path}.")
+        return found
+
+    def _load(self, checkpoint: str) -> tuple[SavedRun, nn.Module]:
+        record = self._record if self._record.run else Checkpoint.read(checkpoint).record
+        saved = SavedRun(self._config, checkpoint, dataclasses.replace(record, script=self._script), self._classes)
+        return saved, saved.load_model()
+
+
+def _is_path(checkpoint: str | None) -> bool:
+    return checkpoint is not None and (checkpoint.lower() not in ("best", "last") or exists(checkpoint))
 
 
 def _is_exported_file(location: str) -> bool:
@@ -109,7 +197,7 @@ def _run_folder(locations: list[str]) -> tuple[str | None, str | None]:
     if len(locations) > 1:
         raise ForgeError(f"Name one run, not {' and '.join(locations)}. The file to write goes after --path.")
     (location,) = locations
-    if not _exists(location):
+    if not exists(location):
         raise ForgeError(f"There is no log folder or checkpoint {location}.")
     if location.endswith((".yaml", ".yml")):
         raise ForgeError(f"Give the config as `--config {location}`, or name its folder.")
@@ -118,96 +206,20 @@ def _run_folder(locations: list[str]) -> tuple[str | None, str | None]:
     return run_folder.single_run(location), None
 
 
-def _tasks(
-    run_config: RunConfig, folder: str | None, config: str | None, path: Any, given: dict[str, Any], *, is_export: bool
-) -> list[_Task]:
-    """With `path`, one task, like that of the callback that is nearest to it. Without, one for each callback."""
-    # An `Export` without a path writes to the log folder, where LightningCLI saves its config.
-    in_log_folder = posixpath.join(folder or posixpath.dirname(config or ""), _DEFAULT_FILE)
-    callbacks = [(check_paths(saved.get("path") or in_log_folder), saved) for saved in run_config.export_arguments()]
-    callbacks = callbacks or [((in_log_folder if folder else _DEFAULT_FILE,), {})]
-    if path is not None:
-        paths = check_paths(path)
+def _related_config(folder: str, with_model: str | None) -> str | None:
+    """Return the config in a folder that nobody named as a run, if it is that of the file or checkpoint there.
 
-        def likeness(others: tuple[str, ...]) -> list[bool]:
-            return [not {*map(part, others)}.isdisjoint(map(part, paths)) for part in (posixpath.basename, format_of)]
-
-        others, saved = max(callbacks, key=lambda callback: likeness(callback[0]))
-        if not {*map(format_of, paths)} <= {*map(format_of, others)}:
-            saved.pop("format", None)
-        callbacks = [(paths, saved)]
-    return [_task(paths, saved, given, None if is_export else _report(paths)) for paths, saved in callbacks]
-
-
-def _task(paths: tuple[str, ...], saved: dict[str, Any], given: dict[str, Any], report: ExportReport | None) -> _Task:
-    left_out = {*_NEED_A_TRAINER, *unused_options(paths)}
-    if given.keys() & {"method", "submodules"}:
-        left_out |= {"method", "submodules"}
-    elif report is not None:
-        left_out |= {"submodules"}  # the path is that of one submodule's file, which the report names
-    keywords = {name: value for name, value in saved.items() if name not in left_out} | given
-    inputs = keywords.pop("inputs", None)
-    check_example("inputs", inputs)
-    settings = ExportSettings.from_keywords(keywords)
-    return _Task(check_paths(paths, settings), settings, inputs, str(saved.get("weights") or "last"), report)
-
-
-def _report(paths: tuple[str, ...]) -> ExportReport | None:
-    try:
-        return ExportReport.load(paths[0]) if _exists(paths[0]) else None
-    except ExportError:
-        _LOG.debug("The file has no report to take settings from.", exc_info=True)
+    `with_model` is the checkpoint, if the options give the class as well and so may need no config.
+    """
+    if (path := run_folder.config_in(folder)) is None or run_folder.is_version(folder):
+        return path
+    if _is_path(with_model) and absolute(posixpath.dirname(str(with_model))) != absolute(f"{folder}/checkpoints"):
         return None
-
-
-def _checkpoint(given: str | None, task: _Task, folder: str | None, run_config: RunConfig) -> str:
-    """Return the checkpoint that was asked for, or else the one that the file's report or the run's `Export` names."""
-    metadata = task.report.metadata if task.report else {}
-    source: Mapping[str, str] = {key: metadata[key] for key in ("checkpoint", "global_step") if key in metadata}
-    wanted: str | Mapping[str, str] = given or source or task.weights
-    if isinstance(wanted, str) and (wanted.lower() not in ("best", "last") or _exists(wanted)):
-        return wanted
-    if folder is None:
-        raise ForgeError("Name the run's log folder, or give the path of a checkpoint with --checkpoint.")
-    wanted = wanted.lower() if isinstance(wanted, str) else wanted
-    found = run_folder.find_checkpoint(folder, run_config.checkpoint_folders(), wanted)
-    print(f"Taking the weights from {found}.")
-    return found
-
-
-def _request(task: _Task, saved: SavedRun, module: nn.Module) -> ExportRequest:
-    with _as_forge_error():
-        changes = _settings_in(task.report, task.settings, module) if task.report else {}
-        settings = dataclasses.replace(task.settings, **changes)
-        is_sampled = needs_batches(module, settings, task.inputs)
-    run = saved.sampled(module, settings, task.inputs) if is_sampled else Run()
-    run = dataclasses.replace(run, provenance=provenance(saved.checkpoint))
-    return ExportRequest.build(module, task.paths, settings, task.inputs, run)
-
-
-def _settings_in(report: ExportReport, settings: ExportSettings, module: nn.Module) -> dict[str, Any]:
-    """Return the method and the outputs that a file was exported with, where nothing else names them."""
-    found: dict[str, Any] = {}
-    owner, _, method = report.method.rpartition(".")
-    if settings.method is None and not settings.submodules:
-        if owner in dict(module.named_modules(remove_duplicate=False)) and owner:
-            found["method"] = owner if method == "forward" else report.method
-        elif method != "forward" and hasattr(module, method):
-            found["method"] = method
-    if settings.outputs is None and report.outputs:
-        found["outputs"] = [output.name for output in report.outputs]
-    return {} if settings.generate else found
-
-
-def _exists(path: str) -> bool:
-    filesystem, inner = resolve(path)
-    return bool(filesystem.exists(inner))
-
-
-def _check_exists(task: _Task) -> None:
-    for path in output_paths(task.paths, task.settings):
-        if not _exists(path):
-            raise ForgeError(f"There is no file {path}. Give the path of the exported file.")
+    try:
+        return path if RunConfig.read(path).is_lightning else None
+    except ForgeError:
+        _LOG.debug("%s is another tool's.", path, exc_info=True)
+        return None
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 from lightning_forge import __version__
@@ -20,17 +21,10 @@ from lightning_forge.compiler import CompileSettings, check_toolchain, cpp_compi
 from lightning_forge.errors import CompileError
 from lightning_forge.exporter import import_format
 
-OLDEST = {
-    "torch": "2.11.0",
-    "lightning": "2.6.0",
-    "pytorch_lightning": "2.6.0",
-    "onnx": "1.20.0",
-    "onnxscript": "0.7.2",
-    "onnxruntime": "1.26.0",
-    "safetensors": "0.6.2",
-    "fsspec": "2024.6.0",
-    "jsonargparse": "4.49.0",
-}
+_PACKAGES = (
+    *("torch", "lightning", "pytorch_lightning", "onnx", "onnxscript", "onnxruntime"),
+    *("safetensors", "fsspec", "jsonargparse"),
+)
 _SECONDS_FOR_DRIVER = 30
 _ONE_RUNTIME = "Run `pip uninstall onnxruntime onnxruntime-gpu`, then install one of the two."
 
@@ -54,7 +48,7 @@ def doctor() -> Outcome:
     checks = [
         Finding("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
         Finding("lightning-forge", __version__),
-        *map(_package, OLDEST),
+        *map(_package, _PACKAGES),
         Finding("C++ compiler", cpp_compiler() or "none", _compile_problem(torch.device("cpu"))),
         _headers(),
         *_gpus(device),
@@ -70,10 +64,19 @@ def _package(name: str) -> Finding:
     except Exception as error:  # a broken installation can raise anything
         fix = _ONE_RUNTIME if name == "onnxruntime" else f"Run `pip install --force-reinstall --no-deps {name}`."
         return Finding(name, "none", f"It cannot be imported ({type(error).__name__}: {error}). {fix}")
-    if Version(version).release < Version(OLDEST[name]).release:
-        installed = next(iter(_runtime_wheels()), name) if name == "onnxruntime" else name
-        return Finding(name, version, f"It is too old. Run `pip install '{installed}>={OLDEST[name]}'`.")
+    for needed in _requirements():
+        is_for_it = needed.name.replace("-", "_").removesuffix("_gpu") == name
+        if is_for_it and not needed.specifier.contains(Version(version).base_version):
+            return Finding(name, version, f"It is too old. Run `pip install '{needed.name}{needed.specifier}'`.")
     return Finding(name, version)
+
+
+def _requirements() -> list[Requirement]:
+    try:
+        declared = map(Requirement, importlib.metadata.requires("lightning-forge") or ())
+    except importlib.metadata.PackageNotFoundError:  # run from a source tree
+        return []
+    return [each for each in declared if each.marker is None or each.marker.evaluate({"extra": ""})]
 
 
 def _compile_problem(device: torch.device) -> str | None:
@@ -125,13 +128,10 @@ def _provider(device: torch.device) -> Finding:
     name = "ONNX Runtime provider"
     try:
         problem = import_format("onnx").device_problem(device)
+        from lightning_forge.exporter.runtimes.onnx_runtime import installed_wheels
     except Exception as error:
         return Finding(name, "none", f"No model could be run ({type(error).__name__}: {error}). {_ONE_RUNTIME}")
     provider = "CUDAExecutionProvider" if device.type == "cuda" and problem is None else "CPUExecutionProvider"
-    if problem is None and len(wheels := _runtime_wheels()) > 1:
+    if problem is None and len(wheels := installed_wheels()) > 1:
         problem = f"{' and '.join(wheels)} are both installed, and overwrite each other's files. {_ONE_RUNTIME}"
     return Finding(name, provider, problem)
-
-
-def _runtime_wheels() -> list[str]:
-    return [name for name in ("onnxruntime", "onnxruntime-gpu") if any(importlib.metadata.distributions(name=name))]

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import logging
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -13,41 +14,58 @@ import pytorch_lightning
 import torch
 from torch import nn
 
+from lightning_forge.callbacks._lightning import attach_data, overrides
+from lightning_forge.callbacks.export.record import TRAINER_ARGUMENTS, RunRecord
 from lightning_forge.callbacks.export.sampling import Sampler
-from lightning_forge.cli.run_config import RunConfig, arguments_in, constructor_arguments
+from lightning_forge.callbacks.export.task import ExportTask, progress_in
+from lightning_forge.callbacks.export.validation import require_validation
+from lightning_forge.cli.run_config import RunConfig, arguments_in, constructor_arguments, in_script
 from lightning_forge.common import checkpoints
-from lightning_forge.common.arguments import import_object, suggest
-from lightning_forge.common.names import listing
+from lightning_forge.common.arguments import import_object
+from lightning_forge.common.names import listing, suggest
 from lightning_forge.errors import ForgeError, ForgeWarning, MaterializeError
-from lightning_forge.exporter import ExportSettings, Run, has_example, resolve_targets
+from lightning_forge.exporter import (
+    ExportRequest,
+    Run,
+    diagnostics,
+    has_example,
+    needs_batches,
+    provenance,
+    resolve_targets,
+)
 from lightning_forge.meta import materialize, meta_init
 
 _LOG = logging.getLogger(__name__)
 
 _LOADERS = {"training_step": "train_dataloader", "validation_step": "val_dataloader"}
+_CHANGING_HOOKS = ("on_validation_model_eval", "on_validation_start", "on_train_end", "on_fit_end")
 _ENTRY_PREFIXES = {"model": "", "data": "datamodule_"}
 
 
 @dataclasses.dataclass
 class SavedRun:
-    """A run's files, and the classes that the options name. The data is touched only if the model needs it."""
+    """A run's files, and the classes that the options name."""
 
     config: RunConfig
     checkpoint: str
+    record: RunRecord
     class_paths: dict[str, str | None]
     _trainer: Any = None
+    _data_error: Exception | None = None
 
     def load_model(self) -> nn.Module:
         """Build the model, and give it the checkpoint's weights."""
+        if self.class_paths["data"] is not None:  # a slip in an option is an error, also where no data is needed
+            self._class("data", pl.LightningDataModule, pytorch_lightning.LightningDataModule)
         self.class_paths = {section: self._class_path(section) for section in _ENTRY_PREFIXES}
         if self.class_paths["model"] is None:
             options = "--model my_package.MyModel" + (" --data my_package.MyDataModule" if self._lacks_data else "")
             raise ForgeError(
-                f"The run's files do not say which classes it used. Give their import paths, as in `{options}`, or "
-                "name the run's log folder, from the folder of its training script."
+                f"The run's files do not say which classes it used. Give their import paths, as in `{options}`. "
+                'A class in the training script can be imported only with an `if __name__ == "__main__":` guard.'
             )
         module = self._deferred_model(self.config.seed)
-        if not _overrides(module, "on_load_checkpoint"):
+        if not overrides(module, "on_load_checkpoint"):
             try:
                 return materialize(module, weights=self.checkpoint)  # initializes nothing
             except MaterializeError:
@@ -59,26 +77,66 @@ class SavedRun:
         self._check_partial(module, result)
         return module
 
-    def sampled(self, module: nn.Module, settings: ExportSettings, inputs: Any) -> Run:
+    def request(self, task: ExportTask, module: nn.Module, *, is_last: bool) -> ExportRequest:
+        """Return the request that the callback makes of `task`, on the run's data as far as that can be had.
+
+        The `is_last` checkpoint stands for the finished model, whose epoch is one past the last.
+        """
+        source = provenance(self.checkpoint)
+        progress = progress_in(source)
+        run = Run(device=_device())
+        sampler, problem = self._sampled(task, module) if _namespace(module) else (None, None)
+        if sampler is not None:
+            for name, value in progress.items():
+                setattr(type(self._trainer), name, value + (is_last and name == "current_epoch"))
+            run = sampler.run(_device(), has_ended=True)
+        else:
+            self._require_no_data(task, module, problem)
+            if problem is not None or self.record.run:
+                cause = diagnostics.without_data(problem) if problem else "give its data module with --data"
+                run.notes.texts[f"The run's data was not at hand ({cause}), so only the example was used."] = bool(
+                    problem
+                )
+        if task.limits is not None:
+            require_validation(self._trainer)
+        if has_example(module, task.inputs) and sampler is not None:
+            run = dataclasses.replace(run, notes=Run().notes)
+        if hooks := [f"`{hook}`" for hook in _CHANGING_HOOKS if overrides(module, hook)]:
+            run.notes.texts[f"The file is the checkpoint's model, without any change by {listing(hooks)}."] = False
+        return task.request(module, task.paths, dataclasses.replace(run, provenance=source), self._trainer, {})
+
+    def _sampled(self, task: ExportTask, module: nn.Module) -> tuple[Sampler | None, Exception | None]:
         """Draw batches from the data module's loaders, or else from the model's own."""
-        if _namespace(module):
+        try:
             if self._trainer is None:
                 self._set_up(module)
-            sampler = Sampler(self._trainer, settings)
+            sampler = Sampler(self._trainer, task.settings)
             for step, hook in _LOADERS.items():
-                owners = [owner for owner in (self._trainer.datamodule, module) if _overrides(owner, hook)]
-                if owners and _overrides(module, step):
+                owners = [owner for owner in (self._trainer.datamodule, module) if overrides(owner, hook)]
+                is_used = step == "training_step" or self._trainer.limit_val_batches
+                if owners and is_used and overrides(module, step):
                     sampler.draw(step, getattr(owners[0], hook)())
-            if sampler.samples:
-                return sampler.run(torch.device("cuda" if torch.cuda.is_available() else "cpu"), has_ended=True)
-        is_given = has_example(module, inputs)
-        if is_given and resolve_targets(module, settings):
-            return Run()
-        fix = "--method" if is_given else "--inputs, the import path of a function that returns one"
-        raise ForgeError(
-            f"{type(module).__name__} has {'no `forward`' if is_given else 'no example call'}, and no data loader to "
-            f"run its steps on. Name the run's data module with --data, or give {fix}."
-        )
+        except Exception as error:
+            return None, self._data_error or error
+        return (sampler, None) if sampler.samples else (None, self._data_error)
+
+    def _require_no_data(self, task: ExportTask, module: nn.Module, problem: Exception | None) -> None:
+        """Raise unless the task can be done with its example alone."""
+        is_given, fix = has_example(module, task.inputs), ""
+        if task.limits is not None:
+            need, fix = "The run's `validate` needs its validation data", "pass `--validate false`"
+        elif task.settings.generate or not needs_batches(module, task.settings, task.inputs):
+            return
+        elif not is_given or not resolve_targets(module, task.settings):
+            need = f"{type(module).__name__} has {'no `forward`' if is_given else 'no example call'}"
+            fix = "give --method" if is_given else "give --inputs, the import path of a function that returns one"
+        elif problem is not None or (self.record.run and task.inputs is None):
+            need, fix = "`quantize` is calibrated on the run's data", "give real batches as --inputs and --check_inputs"
+        if fix:
+            cause = (
+                f"Getting the data raised {problem!r:.400}." if problem else "There is no data loader to run steps on."
+            )
+            raise ForgeError(f"{need}. {cause} Name the run's data module with --data, or {fix}.") from problem
 
     def _deferred_model(self, seed: int | None) -> nn.Module:
         cls = self._class("model", nn.Module)
@@ -86,11 +144,13 @@ class SavedRun:
             pl.seed_everything(seed, verbose=False)
         with meta_init():
             module: Any = self._construct("model", cls)
-        if _overrides(module, "setup"):
+        if overrides(module, "setup"):
             self._set_up(module)
         if _namespace(module):
             with meta_init():
                 module.configure_model()
+                if self._trainer_arguments.get("precision") in ("64-true", "64", 64):
+                    module.double()
         return module  # type: ignore[no-any-return]
 
     def _check_partial(self, module: nn.Module, result: checkpoints.LoadResult) -> None:
@@ -126,14 +186,20 @@ class SavedRun:
 
     def _class_path(self, section: str) -> str | None:
         named = self.class_paths[section] or self.config.section(section).get("class_path")
-        named = named or self._hyperparameters(section).get("_class_path")
-        return self.config.importable(str(named)) if named else self.config.class_in_script(section)
+        named = named or self.record.classes.get(section) or self._hyperparameters(section).get("_class_path")
+        return None if not named or str(named).startswith("__main__.") else str(named)
 
     @property
     def _lacks_data(self) -> bool:
-        return "data" in self.config.values and self.class_paths["data"] is None
+        has_data = bool(self.config.values.get("data")) or "data" in self.record.classes
+        return has_data and self.class_paths["data"] is None
 
-    def _class(self, section: str, base: type) -> type:
+    @property
+    def _trainer_arguments(self) -> dict[str, Any]:
+        given = self.config.section("trainer")
+        return self.record.trainer | {name: given[name] for name in TRAINER_ARGUMENTS if given.get(name) is not None}
+
+    def _class(self, section: str, *bases: type) -> type:
         path = str(self.class_paths[section])
         try:
             cls = import_object(section, path)
@@ -141,8 +207,8 @@ class SavedRun:
             raise ForgeError(
                 f"{error} Run from the folder of the training script, or name the class with --{section}."
             ) from error
-        if not isinstance(cls, type) or not issubclass(cls, base):
-            raise ForgeError(f"--{section} must name a class derived from {base.__name__}, and {path!r} is none.")
+        if not isinstance(cls, type) or not issubclass(cls, bases):
+            raise ForgeError(f"--{section} must name a class derived from {bases[0].__name__}, and {path!r} is none.")
         return cls
 
     @functools.cached_property
@@ -155,7 +221,7 @@ class SavedRun:
 
     def _hyperparameters(self, section: str) -> dict[str, Any]:
         saved = self._entries.get(f"{_ENTRY_PREFIXES[section]}hyper_parameters")
-        return dict(saved) if isinstance(saved, Mapping) else {}
+        return in_script(dict(saved), self.record.script) if isinstance(saved, Mapping) else {}
 
     def _construct(self, section: str, cls: type) -> Any:
         """Construct `cls` from the config. The checkpoint supplies the rest, such as arguments that the CLI linked."""
@@ -182,28 +248,44 @@ class SavedRun:
             if key not in arguments and parameter.default is parameter.empty and str(parameter)[0] != "*"
         ]:
             raise ForgeError(f"{cls.__name__} needs {listing(absent)}, which the checkpoint lacks. Put that {advice}")
+        defaults = [key for key, each in parameters.items() if key not in arguments and str(each)[0] != "*"]
+        if defaults and not self.config.values:
+            print(f"The run's files do not have {cls.__name__}'s {listing(defaults, 5)}, so the defaults are used.")
         return cls(**constructor_arguments(cls, arguments) if written or "_instantiator" in saved else arguments)
 
     def _set_up(self, module: Any) -> None:
         """Attach the data module and the model to a Trainer that runs nothing, and set both up as `fit` does."""
         lightning, data = _namespace(module), None
         quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-        trainer = self._trainer = lightning.Trainer(accelerator="cpu", devices=1, **quiet)
-        if self.class_paths["data"] is not None:
-            data = self._construct("data", self._class("data", lightning.LightningDataModule))
-        trainer.datamodule = data
-        trainer.strategy.connect(module)
-        parts = [module] if data is None else [data, module]
+        arguments = self._trainer_arguments | quiet | {"accelerator": _device().type, "devices": 1}
+        if not re.fullmatch(r"(bf)?\d+(-true|-mixed)?", str(arguments.get("precision"))):
+            arguments["precision"] = None  # one that needs a plugin's own layers, which the file does not have
+        with warnings.catch_warnings(action="ignore"):  # advice for training
+            trainer = type("Trainer", (lightning.Trainer,), {})(**arguments)  # whose epoch and step can be set
         try:
-            for part in parts:
-                part.trainer = trainer
-                part.prepare_data()
-            for part in parts:
-                part.setup("fit")
+            if self.class_paths["data"] is not None:
+                data = self._construct("data", self._class("data", lightning.LightningDataModule))
+                data.trainer = trainer
+                data.prepare_data()
+                data.setup("fit")
+        except Exception as error:  # which matters only if the data turns out to be needed
+            data, self._data_error = None, error
+        attach_data(trainer, module, data)
+        self._trainer = trainer
+        try:
+            module.prepare_data()
+            module.setup("fit")
         except Exception as error:
+            if self._data_error is not None:
+                raise self._data_error from None
             if not self._lacks_data:
                 raise
             raise ForgeError(f"`setup` raised {error!r} without the run's data module. Name it with --data.") from error
+
+
+def _device() -> torch.device:
+    """Fused layers run only on a GPU. The model stays on the CPU, and the export moves a replica."""
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -216,8 +298,3 @@ def _namespace(owner: object) -> Any:
         if isinstance(owner, lightning.LightningModule | lightning.LightningDataModule):
             return lightning
     return None
-
-
-def _overrides(owner: object, hook: str) -> bool:
-    lightning = _namespace(owner)
-    return lightning is not None and bool(lightning.utilities.model_helpers.is_overridden(hook, owner))

@@ -2,23 +2,31 @@
 
 import argparse
 import dataclasses
-import difflib
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import jsonargparse
 import yaml
 
 from lightning_forge import __version__
 from lightning_forge.cli.yaml_limits import check_size
 from lightning_forge.common.export_options import ExportOptions
+from lightning_forge.common.names import suggest
+from lightning_forge.errors import without_secrets
 
 _INPUTS = {
     "metavar": "FUNCTION",
     "help": "An example call: a .pt file, or the import path of a function that returns one.",
 }
-# The arguments of `Export` that need no Trainer.
-_SETTINGS = {"inputs": _INPUTS} | {
+_VALIDATE = {
+    "metavar": "LIMITS",
+    "help": "Run the validation with the file: true, false, or limits as {val_acc: 0.01}.",
+}
+_FLAGS = ("--generate", "--validate")
+# The arguments of `Export` that decide the files.
+_SETTINGS = {"inputs": _INPUTS, "validate": _VALIDATE} | {
     each.name: each.metadata for each in dataclasses.fields(ExportOptions) if each.metadata
 }
 _SUMMARIES = {
@@ -40,29 +48,28 @@ _EXAMPLES = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
+# A value is read as YAML if it is a dict, a list, a flag or null. Any other is text, which the settings check.
+_VALUE = dict[str, Any] | tuple[Any, ...] | bool | None | str
+
+
+class _Parser(jsonargparse.ArgumentParser):
     """Answers wrong usage with one sentence."""
 
     def __init__(self, *, examples: Sequence[str], **options: Any) -> None:
         epilog = "examples:" + "".join(f"\n  lightning-forge {example}" for example in examples)
         super().__init__(epilog=epilog, formatter_class=_Formatter, allow_abbrev=False, **options)
-        self.flags = ["--help"]
 
-    def add_option(self, *flags: str, hidden: Sequence[str] = (), group: Any = None, **options: Any) -> None:
-        """Add an option. Its `hidden` spellings work too, and are left out of the help."""
-        action = (group or self).add_argument(*flags, **options)
-        if hidden:
-            options.update(dest=action.dest, help=argparse.SUPPRESS)
-            self.add_argument(*hidden, **options)
-        self.flags += [*flags, *hidden]
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message[:300]}\n")
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if unknown := re.search(r"unrecognized arguments: (-[^\s=]*)", message, re.IGNORECASE):
+            message = f"There is no option {unknown[1]:.50}.{suggest(unknown[1], self._option_string_actions, 0.7)}"
+        self.exit(2, f"{self.prog}: {without_secrets(message).splitlines()[0]:.300}\n")
 
 
-class _Formatter(argparse.RawDescriptionHelpFormatter):
-    def __init__(self, prog: str) -> None:
-        super().__init__(prog, max_help_position=28)
+class _Formatter(argparse.RawDescriptionHelpFormatter, jsonargparse.DefaultHelpFormatter):
+    """Leaves out the types and defaults, which the texts explain."""
+
+    def _get_help_string(self, action: argparse.Action) -> str:
+        return action.help or ""
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
@@ -70,11 +77,20 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     command, rest = next(iter(arguments), ""), arguments[1:]
     if command not in _SUMMARIES:
         _answer_without_command(command)
-    parser = _command_parser(command)
-    options = vars(parser.parse_intermixed_args(_normalized(parser, rest)))
-    for name, key, value in options.pop("entries", ()):  # `--dynamic.x=[0]` sets one entry of a dict
-        options[name] = (options[name] if isinstance(options.get(name), dict) else {}) | {key: value}
-    return command, options
+    parser, words = _command_parser(command), []
+    for word, following in itertools.zip_longest(rest, rest[1:], fillvalue=""):
+        is_bare = word in _FLAGS and following.lower() not in ("true", "false") and not following.startswith("{")
+        words.append(f"{word}=true" if is_bare else word)
+        if (value := word.partition("=")[2] if word.startswith("-") else word).startswith(("[", "{")):
+            try:
+                check_size(value)
+            except (ValueError, yaml.YAMLError) as error:
+                if value.endswith(("]", "}")):
+                    parser.error(
+                        f"{value!r:.60} is not a list or a dict in YAML or JSON: {getattr(error, 'problem', error)}."
+                    )
+    options = vars(parser.parse_args(words))
+    return command, {name: list(value) if isinstance(value, tuple) else value for name, value in options.items()}
 
 
 def _answer_without_command(word: str) -> NoReturn:
@@ -85,9 +101,10 @@ def _answer_without_command(word: str) -> NoReturn:
         description=f"Export and verify models from checkpoints.\n\ncommands, each with its own --help:{commands}",
         examples=[examples[0] for examples in _EXAMPLES.values()],
     )
-    parser.add_option("--version", action="version", version=__version__)
-    parser.parse_known_args([word])
-    problem = f"There is no command {word!r:.50}.{_nearest(word, list(_SUMMARIES))}" if word else "Name a command."
+    parser.add_argument("--version", action="version", version=__version__)
+    if word.startswith("-"):
+        parser.parse_args([word])
+    problem = f"There is no command {word!r:.50}.{suggest(word, _SUMMARIES)}" if word else "Name a command."
     parser.error(f"{problem} The commands are {', '.join(_SUMMARIES)}.")
 
 
@@ -99,74 +116,29 @@ def _command_parser(command: str) -> _Parser:
         description=_SUMMARIES[command],
         examples=_EXAMPLES[command],
     )
-    parser.add_option("--json", action="store_true", help="Print the result as one JSON object.")
+    parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
     if command == "doctor":
         return parser
     run = "The run's log folder, or one of its checkpoints."
     file = "The exported file. Its folder is the run, unless one is given. "
     parser.add_argument("locations", nargs="*", metavar=files.strip(), help=run if command == "export" else file + run)
-    parser.add_option(
+    parser.add_argument(
         "--checkpoint",
-        hidden=["--ckpt_path", "--weights"],
         metavar="PATH",
         help="The trained weights: a path, or the run's best or last checkpoint.",
     )
-    parser.add_option("--config", "-c", metavar="PATH", help="The config.yaml that LightningCLI saved for the run.")
-    parser.add_option("--model", metavar="CLASS", help="The model's import path, if the run does not tell it.")
-    parser.add_option("--data", metavar="CLASS", help="The data module's import path, likewise.")
-    parser.add_option(
+    parser.add_argument("--config", "-c", metavar="PATH", help="The config.yaml that LightningCLI saved for the run.")
+    parser.add_argument("--model", metavar="CLASS", help="The model's import path, if the run does not tell it.")
+    parser.add_argument("--data", metavar="CLASS", help="The data module's import path, likewise.")
+    parser.add_argument(
         "--path",
         "-o",
-        hidden=["--output"],
-        type=_value,
+        type=tuple[str, ...] | str | None,
         help=f"The file to {command}, or a list as [a.onnx,b.pt2]. Default: that of the run's Export, or model.onnx.",
     )
     group = parser.add_argument_group("settings, which replace those of the run's Export")
     for name, entry in _SETTINGS.items():
         if command == "export" or entry.get("verify", True):
-            hidden = [f"--{name.replace('_', '-')}"] if "_" in name else []
-            options = {"type": _value, "default": argparse.SUPPRESS, "metavar": entry["metavar"], "help": entry["help"]}
-            parser.add_option(f"--{name}", hidden=hidden, group=group, **options)
-    parser.add_argument("--entries", type=_entry, action="append", default=[], help=argparse.SUPPRESS)
+            options: dict[str, Any] = {"default": argparse.SUPPRESS, "metavar": entry["metavar"], "help": entry["help"]}
+            group.add_argument(f"--{name}", type=_VALUE, **options)
     return parser
-
-
-def _normalized(parser: _Parser, arguments: Sequence[str]) -> list[str]:
-    """Refuse unknown options, give a bare `--generate` its value, and turn `--name.key` into `--entries`."""
-    words = []
-    remaining = iter(itertools.zip_longest(arguments, arguments[1:], fillvalue=""))
-    for word, following in remaining:
-        option, equals, value = word.partition("=")
-        flag, dot, key = option.partition(".")
-        if not word.startswith("--") or word == "--":
-            words.append(word)
-        elif flag not in parser.flags or (dot and flag[2:] not in _SETTINGS):
-            parser.error(f"There is no option {option:.50}.{_nearest(flag, parser.flags)}")
-        elif dot:
-            words.append(f"--entries={flag[2:]}={key}={value if equals else next(remaining, [''])[0]}")
-        else:
-            is_bare = word == "--generate" and following.lower() not in ("true", "false")
-            words.append(f"{word}=true" if is_bare else word)
-    return words
-
-
-def _nearest(word: str, valid: Sequence[str]) -> str:
-    nearest = difflib.get_close_matches(word.lower(), valid, n=1, cutoff=0.7)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
-
-
-def _entry(text: str) -> tuple[str, str, Any]:
-    name, key, value = text.split("=", 2)
-    return name, key, _value(value)
-
-
-def _value(text: str) -> Any:
-    """Read a list, a dict, true, false or null as YAML. Anything else is a string, which the settings check."""
-    if text.strip()[:1] + text.strip()[-1:] not in ("[]", "{}") and text.lower() not in ("true", "false", "null"):
-        return text
-    try:
-        check_size(text)
-        return yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError) as error:
-        cause = getattr(error, "problem", error)
-        raise argparse.ArgumentTypeError(f"{text!r:.60} is not a list or a dict in YAML or JSON: {cause}.") from error

@@ -1,10 +1,9 @@
 """Reading the config that LightningCLI saved for a run."""
 
-import codecs
 import dataclasses
 import difflib
-import functools
 import inspect
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any, Self
@@ -14,12 +13,12 @@ from jsonargparse import ArgumentError, ArgumentParser, get_loader
 
 from lightning_forge.callbacks.export import Export
 from lightning_forge.cli import yaml_limits
-from lightning_forge.cli.training_script import TrainingScript, find_training_scripts
 from lightning_forge.common.arguments import as_tuple, import_object
-from lightning_forge.common.files import resolve
-from lightning_forge.errors import ForgeError, ForgeWarning
+from lightning_forge.common.files import read_small, resolve
+from lightning_forge.errors import ForgeError, ForgeWarning, safe_cause
 
 _SECTIONS = ("model", "data", "trainer")
+_ONLY_IN_A_FIT = ("preflight", "on_failure")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,21 +26,18 @@ class RunConfig:
     """A run's config, which is empty if it has none."""
 
     values: dict[str, Any]
+    has_header: bool = False
 
     @classmethod
     def read(cls, path: str) -> Self:
         """Read a config file, or raise `ForgeError`."""
         try:
-            filesystem, inner = resolve(path)
-            with filesystem.open(inner, "rb") as file:
-                data = file.read(yaml_limits.MAX_BYTES + 1)
-            if len(data) > yaml_limits.MAX_BYTES:
-                raise ValueError(f"it is larger than {yaml_limits.MAX_BYTES >> 20} MiB")
-            text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+            data = read_small(*resolve(path))
+            text = data.decode(str(yaml.reader.Reader(data).encoding))
             yaml_limits.check_size(text)
             values = get_loader("yaml")(text)  # as LightningCLI reads it: `1e-3` is a number
         except (OSError, ImportError, ValueError, yaml.YAMLError) as error:
-            raise ForgeError(f"Cannot read the config {path}: {error!s:.400}") from error
+            raise ForgeError(f"Cannot read the config {path}: {error!s:.400}") from safe_cause(error)
         values = values.get("fit", values) if isinstance(values, dict) else values
         if not isinstance(values, dict) or values.keys().isdisjoint(_SECTIONS):
             raise ForgeError(f"{path} is not a LightningCLI config, which has `model`, `data` and `trainer` sections.")
@@ -52,7 +48,7 @@ class RunConfig:
                 values[name] = {"class_path": values[name]}
             if not isinstance(values.get(name), dict | None):
                 raise ForgeError(f"In {path}, `{name}:` must hold names and values, not {values[name]!r:.100}.")
-        return cls(values)
+        return cls(values, bool(re.match(r"\W*(lightning.pytorch|pytorch_lightning)==", text)))
 
     @property
     def seed(self) -> int | None:
@@ -63,9 +59,18 @@ class RunConfig:
         """Return "model", "data" or "trainer"."""
         return dict(self.values.get(name) or {})
 
+    @property
+    def is_lightning(self) -> bool:
+        """Whether LightningCLI saved it, or it names a model as such a config does."""
+        return self.has_header or "class_path" in self.section("model")
+
     def checkpoint_folders(self) -> list[str]:
         """Return each `dirpath` that a callback was given."""
         return [str(arguments["dirpath"]) for _, arguments in self._callbacks() if arguments.get("dirpath")]
+
+    def keeps_all_checkpoints(self) -> bool:
+        """Whether a `ModelCheckpoint` has `save_top_k: -1`."""
+        return any(arguments.get("save_top_k") == -1 for _, arguments in self._callbacks())
 
     def export_arguments(self) -> list[dict[str, Any]]:
         """Return the arguments of `Export` for each callback that is one, or is derived from it."""
@@ -73,35 +78,10 @@ class RunConfig:
         for path, arguments in self._callbacks():
             cls = Export if path == "Export" else self._callback_class(path)
             if cls is Export:
-                found.append(arguments)
+                found.append({name: value for name, value in arguments.items() if name not in _ONLY_IN_A_FIT})
             elif isinstance(cls, type) and issubclass(cls, Export):  # its constructor decides what `Export` gets
-                found.append(_export_arguments_of(cls(**constructor_arguments(cls, arguments))))
+                found.append(cls(**constructor_arguments(cls, arguments))._task.arguments)
         return found
-
-    def class_in_script(self, section: str) -> str | None:
-        """Return the import path that the training script gives for "model" or "data", if there is only one."""
-        candidates = {path: script for script in self._scripts for path in script.classes(section)}
-        return self._only(candidates, f"the {section} class") if section in self.values else None
-
-    def importable(self, path: str) -> str:
-        """Return a class path with `__main__` replaced by the training script that defines the class."""
-        if not path.startswith("__main__."):
-            return path
-        candidates = {script.import_path(path.removeprefix("__main__.")): script for script in self._scripts}
-        return self._only({found: script for found, script in candidates.items() if found}, path) or path
-
-    @staticmethod
-    def _only(candidates: dict[Any, TrainingScript], what: str) -> str | None:
-        if len(candidates) != 1 or None in candidates:
-            return None
-        ((path, script),) = candidates.items()
-        script.make_importable()
-        print(f"Taking {path} for {what}, as {script.path} does.")
-        return str(path)
-
-    @functools.cached_property
-    def _scripts(self) -> list[TrainingScript]:
-        return find_training_scripts()
 
     def _callbacks(self) -> Iterator[tuple[str, dict[str, Any]]]:
         for entry in as_tuple(self.section("trainer").get("callbacks")):
@@ -112,7 +92,7 @@ class RunConfig:
         if "." not in path:
             return None  # a short name, which LightningCLI writes out in full when it saves a config
         try:
-            return import_object("class_path", self.importable(path))
+            return import_object("class_path", path)
         except ValueError as error:
             message = f"The callback {path} is ignored, even if it is an `Export`: {error.__cause__}."
             warnings.warn(message, ForgeWarning, stacklevel=1)
@@ -142,6 +122,14 @@ def constructor_arguments(cls: type, arguments: dict[str, Any]) -> dict[str, Any
     return built
 
 
-def _export_arguments_of(callback: Export) -> dict[str, Any]:
-    weights = "best" if callback._best else callback._settings.weights
-    return vars(callback._settings) | {"path": list(callback._paths), "inputs": callback._inputs, "weights": weights}
+def in_script(value: Any, script: str | None) -> Any:
+    """Return plain data with each import path that starts with `__main__` pointing into the module `script`."""
+
+    def moved(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {moved(key): moved(each) for key, each in item.items()}
+        if isinstance(item, list):
+            return list(map(moved, item))
+        return re.sub(r"^__main__(?=[.:])", str(script), item) if isinstance(item, str) else item
+
+    return moved(value) if script else value

@@ -2,7 +2,6 @@
 
 import yaml
 
-MAX_BYTES = 8 << 20
 _MAX_DEPTH = 50
 _MAX_VALUES = 1_000_000
 

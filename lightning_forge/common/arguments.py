@@ -1,12 +1,14 @@
 """Reading settings as people type them, in Python, in YAML or on the command line."""
 
 import dataclasses
-import difflib
 import pkgutil
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+
+from lightning_forge.common.names import suggest
+from lightning_forge.errors import safe_cause, without_secrets
 
 _DTYPES = {
     torch.float16: ("float16", "fp16", "half", "16"),
@@ -14,12 +16,6 @@ _DTYPES = {
     torch.float32: ("float32", "fp32", "float", "32"),
     torch.float64: ("float64", "fp64", "double", "64"),
 }
-
-
-def suggest(value: object, valid: Iterable[str]) -> str:
-    """Return " Did you mean 'x'?" for the valid name nearest to `value`, or "" when none is near."""
-    nearest = difflib.get_close_matches(str(value).strip().lower(), list(valid), n=1, cutoff=0.5)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def choice(argument: str, value: object, valid: Iterable[str]) -> str:
@@ -80,6 +76,5 @@ def import_object(argument: str, path: str) -> Any:
     try:
         return pkgutil.resolve_name(path.strip())
     except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(
-            f"`{argument}={path!r}` cannot be imported ({error}). Give a path such as `my_package.my_module.name`."
-        ) from error
+        problem = without_secrets(f"`{argument}={path!r}` cannot be imported ({error})")
+        raise ValueError(f"{problem}. Give a path such as `my_package.my_module.name`.") from safe_cause(error)

@@ -10,13 +10,13 @@ from typing import Any
 from lightning_utilities.core import rank_zero
 from tqdm import tqdm
 
-from lightning_forge.errors import ForgeWarning
+from lightning_forge.errors import ForgeWarning, without_secrets
 
 
 def print_line(text: str) -> None:
     """Print `text` through the logger of Lightning's own messages, so that one log level controls both."""
     with above_progress_bar():
-        rank_zero.log.info(text)
+        rank_zero.log.info(without_secrets(text))
 
 
 def warn(message: str) -> None:

@@ -4,15 +4,20 @@ import contextlib
 import logging
 import os
 import posixpath
+import shutil
+import tempfile
 import uuid
-from collections.abc import Iterator
-from pathlib import PurePosixPath, PureWindowsPath
+from collections.abc import Callable, Iterator
+from pathlib import PurePath, PurePosixPath, PureWindowsPath
 from typing import IO
+from urllib.parse import urlsplit
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 PathLike = str | os.PathLike[str]
+
+MAX_CONFIG_BYTES = 8 << 20
 
 
 def as_path(argument: str, value: object) -> str:
@@ -35,6 +40,17 @@ def resolve(path: PathLike) -> tuple[fsspec.AbstractFileSystem, str]:
     return filesystem, inner
 
 
+def located(path: PathLike) -> tuple[fsspec.AbstractFileSystem, str]:
+    """Like `resolve`, and a symbolic link is followed, as `open` does."""
+    filesystem, inner = resolve(path)
+    return filesystem, os.path.realpath(inner).replace(os.sep, "/") if is_local(path) else inner
+
+
+def name_of(path: str) -> str:
+    """Return the last part of a path or URL, which says nothing of this machine and holds no query."""
+    return PurePath(urlsplit(path).path if "://" in path else path).name
+
+
 def absolute(path: str) -> str:
     """Return a local path as an absolute one, and a URL as it is."""
     return path if "://" in path else resolve(path)[1]
@@ -50,7 +66,7 @@ def join_inside(folder: str, name: str) -> str:
     forms = (PurePosixPath(name), PureWindowsPath(name))
     if not name or "://" in name or "\0" in name or any(form.anchor or ".." in form.parts for form in forms):
         raise ValueError(f"the file name {name!r} leads outside its folder")
-    return f"{folder.rstrip('/')}/{name}"
+    return posixpath.join(folder, name)
 
 
 def make_folder(filesystem: fsspec.AbstractFileSystem, folder: str) -> None:
@@ -72,22 +88,54 @@ def move(filesystem: fsspec.AbstractFileSystem, source: str, target: str) -> Non
         filesystem.rm_file(source)
 
 
+def duplicate(filesystem: fsspec.AbstractFileSystem, source: str, target: str) -> None:
+    """Give a file a second name: a hard link, or an object store's own copy, or where there is neither a plain copy."""
+    try:
+        (os.link if isinstance(filesystem, LocalFileSystem) else filesystem.cp_file)(source, target)
+    except (OSError, NotImplementedError):
+        with filesystem.open(source, "rb") as reader, filesystem.open(target, "wb") as writer:
+            shutil.copyfileobj(reader, writer)
+
+
+def read_small(filesystem: fsspec.AbstractFileSystem, path: str, limit: int = MAX_CONFIG_BYTES) -> bytes:
+    """Return a file's content, or raise `ValueError` without reading more than `limit` bytes."""
+    with filesystem.open(path, "rb") as file:
+        if len(content := bytes(file.read(limit + 1))) > limit:
+            raise ValueError(f"it is larger than {limit >> 20} MiB")
+    return content
+
+
+@contextlib.contextmanager
+def fetching(path: str) -> Iterator[Callable[[str], str]]:
+    """Give a function that returns a local path of the file `path` for "", and of a file beside it for its name."""
+    filesystem, target = located(path)
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def fetch(name: str) -> str:
+            source = join_inside(posixpath.dirname(target), name := name or posixpath.basename(target))
+            if not isinstance(filesystem, LocalFileSystem):
+                os.makedirs(os.path.dirname(local := join_inside(scratch, name)), exist_ok=True)
+                filesystem.get_file(source, local)
+                return local
+            os.stat(source)
+            return source
+
+        yield fetch
+
+
 def remove_if_possible(filesystem: fsspec.AbstractFileSystem, path: str) -> None:
     """Remove a file that is no longer needed. If that fails, it is left where it is."""
     try:
         filesystem.rm_file(path)
-    except OSError:
+    except Exception:  # each remote filesystem has errors of its own
         logging.getLogger(__name__).debug("%s was not removed.", path, exc_info=True)
 
 
 @contextlib.contextmanager
 def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
     """Open a temporary file beside `path` that replaces it when the block ends well. Creates missing folders."""
-    filesystem, target = resolve(path)
-    local = isinstance(filesystem, LocalFileSystem)
-    if local:
-        target = os.path.realpath(target)  # write through a symbolic link, as open() does
-    folder, name = os.path.split(target) if local else posixpath.split(target)
+    (filesystem, target), local = located(path), is_local(path)
+    folder, name = posixpath.split(target)
     make_folder(filesystem, folder)
     temporary = f"{folder}/.{name[:64]}.{uuid.uuid4().hex[:12]}.partial"
     try:

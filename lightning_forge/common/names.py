@@ -1,9 +1,8 @@
-"""How things are named in messages and reports."""
+"""How things are named in messages and reports. The command line's parser uses this, so nothing here imports torch."""
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Iterable, Sequence
 from typing import Any
-
-import torch
 
 
 def qualified_name(obj: Any) -> str:
@@ -12,7 +11,7 @@ def qualified_name(obj: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}"
 
 
-def dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: object) -> str:
     """Return `float16` for `torch.float16`."""
     return str(dtype).removeprefix("torch.")
 
@@ -25,3 +24,9 @@ def child_name(prefix: str, name: str) -> str:
 def listing(items: Sequence[object], limit: int = 20) -> str:
     """Return up to `limit` items, and how many more there are."""
     return ", ".join(map(str, items[:limit])) + (f" and {len(items) - limit} more" if len(items) > limit else "")
+
+
+def suggest(value: object, valid: Iterable[str], cutoff: float = 0.5) -> str:
+    """Return " Did you mean 'x'?" for the valid name nearest to `value`, or "" when none is near."""
+    nearest = difflib.get_close_matches(str(value).strip().lower(), list(valid), n=1, cutoff=cutoff)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

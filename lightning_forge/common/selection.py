@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from lightning_forge.common.arguments import as_tuple, suggest
-from lightning_forge.common.names import qualified_name
+from lightning_forge.common.arguments import as_tuple
+from lightning_forge.common.names import qualified_name, suggest
 
 Pattern = str | type[nn.Module]
 

@@ -22,8 +22,8 @@ from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch, checkpoint
 
 from lightning_forge._version import __version__
-from lightning_forge.common.arguments import suggest
 from lightning_forge.common.compiled import CompiledWrapper
+from lightning_forge.common.names import suggest
 
 # What Dynamo looks for on a backend (`_dynamo/eval_frame.py`, `_optimize`).
 BACKEND_ATTRIBUTES = ("__name__", "compiler_name", "get_compiler_config", "backend_ctx_ctor", "reset")

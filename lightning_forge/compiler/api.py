@@ -58,7 +58,7 @@ def compile_model(module: M, **settings: Any) -> M:
 def from_compiled(optimized: Any) -> Any:
     """Return the module inside `torch.compile`'s wrapper, compiled in place with the wrapper's settings."""
     if not is_wrapper(optimized):
-        raise WrongModuleError(
+        raise ValueError(
             f"`from_compiled` takes what `torch.compile(module)` returns, not {_describe(optimized)}. "
             "To compile a plain module, use `compile_model`."
         )
@@ -104,13 +104,9 @@ def refuse_or_warn(settings: CompileSettings, error: Exception) -> None:
     warnings.warn(f"The model runs eagerly, because it cannot be compiled here. {error}", ForgeWarning, stacklevel=3)
 
 
-class WrongModuleError(TypeError, ValueError):
-    """An argument is not the kind of module needed. Lightning's functions of the same names raise either type."""
-
-
 def _require_module(function: str, value: object) -> None:
     if not isinstance(value, nn.Module):
-        raise WrongModuleError(f"`{function}` takes a `torch.nn.Module`, not {_describe(value)}.")
+        raise TypeError(f"`{function}` takes a `torch.nn.Module`, not {_describe(value)}.")
 
 
 def _describe(value: object) -> str:

@@ -10,6 +10,7 @@ import hashlib
 import json
 import logging
 import platform
+import posixpath
 import shutil
 import sys
 import tempfile
@@ -36,8 +37,8 @@ class CompileCache:
     def __init__(self, folder: str, local_rank: int = 0) -> None:
         folder = files.absolute(folder)  # the program may change its directory
         name = FILE_NAME.replace(".", f"-{local_rank}.") if local_rank else FILE_NAME
-        self.path = f"{folder.rstrip('/')}/{name}"
-        self._first_rank = f"{folder.rstrip('/')}/{FILE_NAME}"
+        self.path = posixpath.join(folder, name)
+        self._first_rank = posixpath.join(folder, FILE_NAME)
         self._stored: set[str] = set()
         self._is_read_only = self._save_failed = False
 

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lightning_forge.common.arguments import suggest
 from lightning_forge.common.blocks import repeated_blocks
 from lightning_forge.common.compiled import is_wrapper
-from lightning_forge.common.names import child_name
+from lightning_forge.common.names import child_name, suggest
 from lightning_forge.common.selection import Pattern, outermost, select
 from lightning_forge.compiler import _torch
 from lightning_forge.compiler.settings import REGIONS, CompileSettings

@@ -13,6 +13,7 @@ from lightning_forge.common import files
 from lightning_forge.common.arguments import check_keywords, choice, flag, import_object
 from lightning_forge.common.selection import Pattern, as_patterns
 from lightning_forge.compiler import _torch
+from lightning_forge.errors import without_secrets
 
 REGIONS = ("auto", "steps", "blocks")
 _TORCH_ARGUMENTS = ("backend", "mode", "fullgraph", "dynamic", "options")
@@ -192,6 +193,7 @@ def _read(config: object) -> dict[str, Any]:
     path = files.as_path("config", config)
     filesystem, inner = files.resolve(path)
     try:
-        return _mapping(path, json.loads(filesystem.cat_file(inner)))
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}.") from error
+        values = json.loads(files.read_small(filesystem, inner))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{without_secrets(path)} is not valid JSON for a config: {error}.") from error
+    return _mapping(without_secrets(path), values)

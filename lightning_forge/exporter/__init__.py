@@ -7,7 +7,7 @@ from lightning_forge.exporter.inputs.capture import Run, has_example, needs_batc
 from lightning_forge.exporter.model.checkpoint import provenance
 from lightning_forge.exporter.model.targets import resolve_targets
 from lightning_forge.exporter.paths import check_paths, output_paths, unused_options
-from lightning_forge.exporter.pipeline.export import run_export
+from lightning_forge.exporter.pipeline.export import check_nothing_is_lost, run_export
 from lightning_forge.exporter.pipeline.load import ExportedModel, load_export
 from lightning_forge.exporter.pipeline.preflight import Preflight, check_destination, check_packages, run_preflight
 from lightning_forge.exporter.pipeline.request import ExportRequest
@@ -31,6 +31,7 @@ __all__ = [
     "TensorSpec",
     "check_destination",
     "check_example",
+    "check_nothing_is_lost",
     "check_packages",
     "check_paths",
     "export_model",

@@ -14,7 +14,7 @@ from lightning_forge.common import trees
 from lightning_forge.common.arguments import import_object
 from lightning_forge.common.files import resolve
 from lightning_forge.common.names import qualified_name
-from lightning_forge.errors import ExportError
+from lightning_forge.errors import ExportError, safe_cause
 
 _SAVED = ".pt"
 
@@ -132,7 +132,7 @@ def _load(argument: str, path: str) -> Any:
         raise ExportError(
             f"`{argument}={path!r}` cannot be read ({type(error).__name__}: {error!s:.200}). Give a file from "
             "`torch.save` that holds only tensors, numbers and strings, in tuples, lists and dicts."
-        ) from error
+        ) from safe_cause(error)
 
 
 def _readings(value: Any) -> list[Call]:

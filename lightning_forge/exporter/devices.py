@@ -71,7 +71,7 @@ class DeviceRequest:
             notes.add(found)
             return result
         release(self.device)  # outside the handler, whose traceback holds the GPU's memory
-        notes.warn(f"{self.task} on the CPU, not on {self.device}. {diagnostics.without_folders(cause)}")
+        notes.warn(f"{self.task} on the CPU, not on {self.device}. {cause}")
         return work(CPU)
 
     def refuse_if_required(self, cause: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import dis
 import io
 import linecache
 import logging
@@ -17,7 +18,7 @@ from typing import Self
 
 import torch
 
-from lightning_forge.errors import ForgeWarning
+from lightning_forge.errors import ForgeWarning, without_secrets
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _MACHINERY = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
@@ -99,7 +100,7 @@ def in_trace(text: str) -> tuple[SourceLocation, ...]:
 
 def without_folders(text: str) -> str:
     """Return `text` with each absolute path cut down to its last part, as a report may hold it."""
-    return re.sub(r"(?<![\w.])(?:[A-Za-z]:)?(?:[\\/][^\s\\/:'\"]+)+[\\/]", "", text)
+    return re.sub(r"(?<![\w.])(?:[A-Za-z]:)?(?:[\\/][^\s\\/:'\"]+)+[\\/]", "", without_secrets(text))
 
 
 def at(places: Iterable[SourceLocation], *, short: bool = False) -> str:
@@ -136,8 +137,25 @@ def summary(error: BaseException) -> str:
     lines = [line.strip() for line in str(cause).splitlines() if line.strip()] or [""]
     if "TorchScript" in lines[0]:  # which puts a traceback first, and names the error itself
         return lines[-1].removeprefix("builtins.")[:400].rstrip(".")
-    line = lines[0]
-    return f"{type(cause).__name__}: {line[:400].rstrip('.')}"
+    return f"{type(cause).__name__}: {without_secrets(lines[0])[:400].rstrip('.')}"
+
+
+def without_data(error: BaseException) -> str:
+    """Like `summary`, for a report. The model's own message may quote its input, so only its fixed words are kept."""
+    cause = causes(error)[-1]
+    if (last := cause.__traceback__) is None:
+        return summary(cause)
+    while last.tb_next is not None:
+        last = last.tb_next
+    code = last.tb_frame.f_code
+    is_own = code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    if not is_model_code(code.co_filename) or not (is_own or isinstance(cause, LookupError | ValueError)):
+        return summary(cause)
+    text = str(cause).strip().partition("\n")[0][:400]
+    fixed = sorted((each for each in code.co_consts if isinstance(each, str) and len(each) > 3), key=len, reverse=True)
+    words = re.findall("|".join(re.escape(each.strip(" .")) for each in fixed), text) if fixed and is_own else []
+    said = f": {' ... '.join(filter(None, words))}" if any(words) else ""
+    return f"{type(cause).__name__}{said} at {SourceLocation(code.co_filename, last.tb_lineno).short}"
 
 
 def warn(message: str) -> None:

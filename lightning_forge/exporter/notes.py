@@ -29,13 +29,14 @@ class Notes:
         return Notes(self.texts | other.texts, self.skipped | other.skipped)
 
     def for_report(self) -> tuple[str, ...]:
-        """Return every note, the warnings first."""
+        """Return every note, the warnings first, without this machine's folders."""
         labels: dict[str, list[str]] = {}
         for label, error in self.skipped.items():
             labels.setdefault(error, []).append(label)
         cases = "; ".join(f"{listing(same)} ({error})" for error, same in labels.items())
         skipped = [f"Test cases skipped, because the model itself raised: {cases}."] if cases else []
-        return (*sorted(self.texts, key=lambda text: not self.texts[text]), *skipped)
+        texts = [*sorted(self.texts, key=lambda text: not self.texts[text]), *skipped]
+        return tuple(map(diagnostics.without_folders, texts))
 
     def issue_warnings(self) -> None:
         """Issue a `ForgeWarning` for each note that the user should not miss."""

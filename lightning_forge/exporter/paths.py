@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from lightning_forge.common.arguments import as_tuple, choice
 from lightning_forge.common.files import absolute, as_path
+from lightning_forge.errors import without_secrets
 from lightning_forge.exporter.formats.registry import FORMATS, FormatEntry, format_of
 from lightning_forge.exporter.settings import ExportSettings
 
@@ -16,7 +17,7 @@ def check_paths(path: object, settings: ExportSettings | None = None) -> tuple[s
         raise ValueError("`path` is an empty list. Give a path such as 'model.onnx'.")
     unused = unused_options(paths)
     if len(set(map(absolute, paths))) < len(paths):
-        raise ValueError(f"`path` lists one file twice: {list(paths)}.")
+        raise ValueError(f"`path` lists one file twice: {list(map(without_secrets, paths))}.")
     for option, entry in unused.items() if settings is not None else ():
         if getattr(settings, option):
             extensions = " or ".join(entry.extensions)

@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import math
-import os
 from typing import Any, Self
 
-from lightning_forge.common.files import PathLike, is_local, resolve
+import fsspec
+
+from lightning_forge.common.files import PathLike, located, read_small
 from lightning_forge.common.names import listing
-from lightning_forge.errors import ExportError
+from lightning_forge.errors import ExportError, safe_cause, without_secrets
 from lightning_forge.exporter.swaps import Swap
 
 FORMAT_VERSION = 1
@@ -63,6 +64,8 @@ class ExportReport:
         float_layers: The layers that quantization left in float to meet the limits.
         metrics: Each validation metric, for the model and for the file.
         side_files: The configuration files that were written into the same folder, by name.
+        side_checksums: The checksum of each of those, by its name.
+        settings: The settings that `lightning-forge verify` needs to check the file as the export did.
         metadata: The strings from `metadata=`, and the checkpoint, step and epoch of the weights.
         structure: For `load_export`: how the inputs and outputs are nested, and which outputs are complex.
         others: The reports of the other files from the same call. They are not stored with this one.
@@ -98,6 +101,8 @@ class ExportReport:
     metrics: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
     structure: dict[str, list[Any]] = dataclasses.field(default_factory=dict, repr=False)
+    side_checksums: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     others: tuple["ExportReport", ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     @property
@@ -129,12 +134,13 @@ class ExportReport:
             lines.append(f"swapped {listing(self.swaps, 1)}")
         if self.limits:
             lines.append(f"requires {listing(self.limits, 4)}")
-        return "\n  ".join([*lines, *self.failures[:3], *self.notes])
+        return without_secrets("\n  ".join([*lines, *self.failures[:3], *self.notes]))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain JSON data. A number that is not finite becomes None."""
         data = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), "axes": self.axes}
         del data["others"]
+        data["path"] = without_secrets(self.path)
         data["metrics"] = {name: [_finite_or_none(value) for value in pair] for name, pair in self.metrics.items()}
         data["errors"] = {name: _finite_or_none(error) for name, error in self.errors.items()}
         return dict(json.loads(json.dumps(data)))
@@ -143,17 +149,20 @@ class ExportReport:
     def load(cls, path: PathLike) -> Self:
         """Read the report of the exported file `path`. The path of the report itself serves too."""
         exported = str(path).removesuffix(REPORT_SUFFIX)
-        filesystem, inner = resolve(exported)
+        filesystem, inner = located(exported)
+        return cls.read(filesystem, inner + REPORT_SUFFIX, exported)
+
+    @classmethod
+    def read(cls, filesystem: fsspec.AbstractFileSystem, file: str, exported: str) -> Self:
+        """Like `load`, for the report `file` of an fsspec filesystem."""
         try:
-            with filesystem.open((os.path.realpath(inner) if is_local(exported) else inner) + REPORT_SUFFIX) as file:
-                if len(content := file.read(_MAX_BYTES + 1)) > _MAX_BYTES:
-                    raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB, which no report is")
-            data = json.loads(content)
+            data = json.loads(read_small(filesystem, file, _MAX_BYTES))
             if data["format_version"] > FORMAT_VERSION:
                 raise ValueError(f"it has format version {data['format_version']}; upgrade lightning-forge")
             return cls._from_dict(data | {"path": exported})
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise ExportError(f"Could not read the export report {exported}{REPORT_SUFFIX}: {error!s:.200}") from error
+            problem = f"Could not read the export report {exported}{REPORT_SUFFIX}: {error!s:.200}"
+            raise ExportError(problem) from safe_cause(error)
 
     @classmethod
     def _from_dict(cls, data: dict[str, Any]) -> Self:

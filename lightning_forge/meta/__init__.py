@@ -1,5 +1,6 @@
 """Recording how a model is built, and materializing it later by replay or from a checkpoint."""
 
+from lightning_forge.meta._torch import local_index
 from lightning_forge.meta.materialization import Materialization, materialize, prepare
 from lightning_forge.meta.recording.context import is_meta_init, meta_init
 from lightning_forge.meta.recording.discovery import is_on_meta_device
@@ -15,6 +16,7 @@ __all__ = [
     "Resume",
     "is_meta_init",
     "is_on_meta_device",
+    "local_index",
     "materialize",
     "meta_init",
     "prepare",

@@ -3,6 +3,7 @@
 import dataclasses
 
 from lightning_forge.common.names import listing
+from lightning_forge.errors import without_secrets
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,14 +41,16 @@ class MetaInitReport:
     def __str__(self) -> str:
         if not self.tensors and not self.loaded:
             return f"MetaInit: {self.parameters:,} parameters; nothing was deferred"
-        source = f"from {self.weights}" if self.weights else f"with init={self.init!r}"
+        source = f"from {without_secrets(self.weights)}" if self.weights else f"with init={self.init!r}"
         lines = [
             f"MetaInit: {self.parameters:,} parameters; filled {self.tensors:,} tensors "
             f"({self.nbytes / (1 << 20):,.1f} MiB) {source} in {self.seconds:.1f} s"
         ]
         notes = {
             "keys were read": (self.renamed,) if self.renamed else (),
-            "what the checkpoint lacks was read from": (self.base_weights,) if self.base_weights else (),
+            "what the checkpoint lacks was read from": (without_secrets(self.base_weights),)
+            if self.base_weights
+            else (),
             f"not in the checkpoint, so initialized with init={self.init!r}": self.missing,
             "in the checkpoint but not in the model": self.unexpected,
             "not recorded, so initialized by reset_parameters": self.reset,

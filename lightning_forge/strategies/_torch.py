@@ -12,8 +12,6 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.utils._python_dispatch import _disable_current_modes
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_state_dict_hooks")
@@ -26,12 +24,6 @@ def without_modes() -> Iterator[None]:
     """Leave the modes under which a tracer fakes and records operators. Only `utils/_python_dispatch.py` can."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
-
-
-def local_index(tensor: DTensor) -> tuple[slice, ...]:
-    """Return where this rank's shard lies in the full tensor. Only `distributed/tensor/_utils.py` computes that."""
-    shape, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
-    return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

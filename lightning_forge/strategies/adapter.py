@@ -145,7 +145,7 @@ class StrategyAdapter:
 
     @contextlib.contextmanager
     def preemptible(self) -> Iterator[None]:
-        """Run optional work during a fit, for which rank zero changes the module. Collective.
+        """Run work that can be left out or repeated, for which rank zero changes the module. Collective.
 
         On SIGTERM or SLURM's requeue signal, `on_rank_zero` ends early and the rest of the block is skipped on every
         rank. Lightning's handler runs once the module is restored, so that a checkpoint that it saves is whole.
@@ -157,7 +157,9 @@ class StrategyAdapter:
                     yield
                 except signals.Preempted:
                     if is_rank_zero:
-                        print_line("The job is being preempted, so the check that was under way has been skipped.")
+                        print_line(
+                            "The job is being preempted, so the export or check that was under way was cut short."
+                        )
             with self.sync_errors():
                 pass  # no rank starts another collective until all have run their handlers
 

@@ -5,7 +5,7 @@ from typing import Any
 import pytorch_lightning.strategies as standalone
 from lightning.pytorch.strategies import StrategyRegistry
 
-from lightning_forge.common.arguments import suggest
+from lightning_forge.common.names import suggest
 from lightning_forge.compiler import CompileSettings
 from lightning_forge.errors import StrategyError
 from lightning_forge.strategies import deepspeed, fsdp

@@ -1,6 +1,7 @@
 """The `Export` callback: when a fit's model is sampled, tried and exported."""
 
 import contextlib
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,19 @@ import lightning.pytorch as pl
 import torch
 from typing_extensions import override
 
+from lightning_forge.callbacks._lightning import raise_after_teardown
 from lightning_forge.callbacks.base import ForgeCallback
 from lightning_forge.callbacks.export.loggers import log_reports
+from lightning_forge.callbacks.export.record import KEY, RunRecord
 from lightning_forge.callbacks.export.run import ExportRun, NotFitted
-from lightning_forge.callbacks.export.validation import checked_limits, is_misspelt, unlogged_metrics
-from lightning_forge.common.arguments import choice, flag, suggest
+from lightning_forge.callbacks.export.task import ExportTask
+from lightning_forge.callbacks.export.validation import is_misspelt, unlogged_metrics
+from lightning_forge.common.arguments import choice, flag
 from lightning_forge.common.console import warn
 from lightning_forge.common.files import absolute
 from lightning_forge.common.methods import Interceptor
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import ExportReport, ExportSettings, check_example, check_paths, output_paths
+from lightning_forge.exporter import ExportReport, ExportSettings, output_paths
 from lightning_forge.exporter.inputs.capture.samples import TRAINING, VALIDATION
 from lightning_forge.strategies import StrategyAdapter
 
@@ -30,7 +34,7 @@ class Export(ForgeCallback):
 
     Args:
         path: The file to write, or a list of them. The extension picks the format: `.onnx`, `.pt2` (torch.export),
-            `.pt` or `.ts` (TorchScript). The default is `model.onnx` in the run's log folder.
+            `.pt` or `.ts` (TorchScript). The default is `model.onnx` in the run's own folder.
         inputs: One example call: a tensor, a tuple of positional arguments, a dict of keyword arguments, a function
             that returns one (in YAML, its import path), or a `.pt` file that holds one. The default is the module's
             `example_input_array`, or else the calls that the run's own evaluation makes.
@@ -89,44 +93,40 @@ class Export(ForgeCallback):
         validate: bool | dict[str, float] = False,
     ) -> None:
         settings = {name: value for name, value in locals().items() if name in ExportSettings.__dataclass_fields__}
-        weights = _checked_weights(weights)
-        self._best = weights == "best"
-        self._settings = ExportSettings.from_keywords(settings | {"weights": None if self._best else weights})
-        self._limits = checked_limits(validate)
-        if generate and self._limits is not None:
-            raise ValueError(
-                "`validate` needs a file that can stand in for a method that the steps call, and `generate=True` "
-                "writes none. Give each an Export callback of its own."
-            )
-        paths = check_paths("model.onnx" if path is None else path, self._settings)
-        self._paths = () if path is None else paths
-        check_example("inputs", inputs)
-        self._inputs = inputs
+        self._task = ExportTask.from_arguments(path, inputs, validate=validate, **settings)
         self._preflight = flag("preflight", preflight)
         self._on_failure = choice("on_failure", on_failure, ["error", "warn"])
         self.reports: list[ExportReport] = []
         self._run: ExportRun | None = None
         self._preflight_due = False
         self._error: ExportError | None = None
+        self._raising: Interceptor | None = None
+        self._run_id = ""
+        self._record: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_run": None, "_preflight_due": False, "_error": None}
+        return vars(self) | {"_run": None, "_preflight_due": False, "_error": None, "_raising": None}
 
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
             StrategyAdapter(trainer.strategy).prepare_export()
+            if not trainer.global_step or not self._run_id:
+                self._run_id = uuid.uuid4().hex
 
     @override
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.reports = []
         self._send_to_parent(trainer, "reports")
-        run = self._run = ExportRun(
-            trainer, self._paths, self._settings, self._inputs, best=self._best, limits=self._limits
-        )
+        first = next(each for each in trainer.callbacks if isinstance(each, Export))  # type: ignore[attr-defined]
+        self._record = None
+        run = self._run = ExportRun(trainer, self._task, first._add_record)
         self._refuse_shared_files(run)
+        if self is first:
+            self._start_recording(trainer, run)
         with self._reporting(trainer):
             run.check_trainer()
+            run.check_nothing_is_lost()
         if self._preflight:
             with self._reporting(trainer, _BEFORE_TRAINING):
                 run.check_files()
@@ -191,14 +191,14 @@ class Export(ForgeCallback):
         """The run's own validation shows which metrics there are. One that it lacks may still be logged later."""
         if run := self._watched(trainer):
             run.preparation.end()
-        if self._run is None or not self._limits:
+        if self._run is None or not self._task.limits:
             return
         logged = list(trainer.callback_metrics)
-        problem = unlogged_metrics(self._limits, logged) if logged else None
+        problem = unlogged_metrics(self._task.limits, logged) if logged else None
         if problem and not trainer.sanity_checking:
             _warn(trainer, f"{problem} The export will fail unless a later validation logs it.")
         if trainer.sanity_checking and self._preflight:
-            slip = problem if is_misspelt(self._limits, logged) else None
+            slip = problem if is_misspelt(self._task.limits, logged) else None
             with self._reporting(trainer, _BEFORE_TRAINING):
                 if of_rank_zero := self._run.strategy.on_rank_zero(lambda: slip):
                     raise ExportError(of_rank_zero)
@@ -221,14 +221,46 @@ class Export(ForgeCallback):
         self._run.undo.callback(wrapper.uninstall)
 
     @override
+    def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
+        self._add_record(checkpoint)
+
+    @override
+    def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
+        if trainer.state.fn == "fit":
+            self._run_id = RunRecord.parse(checkpoint.get(KEY)).run or self._run_id
+
+    @override
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        if (error := self._finish()) is not None:
-            raise error
+        self._finish()
+        if (error := self._error) is not None:
+
+            def take_error() -> ExportError:
+                self._error = None
+                return error
+
+            self._raising = raise_after_teardown(trainer, take_error)
 
     @override
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
-        if (error := self._finish()) is not None:
-            exception.add_note(f"An export failed as well: {error}")
+        self._finish()
+        if self._error is not None:
+            exception.add_note(f"An export failed as well: {self._error}")
+        self._error = None
+
+    def _start_recording(self, trainer: Any, run: ExportRun) -> None:
+        """The strategy is asked too, because no callback sees a checkpoint of the weights alone."""
+        tasks = [other._task for other in trainer.callbacks if isinstance(other, Export)]
+        self._record = str(RunRecord.of(trainer, self._run_id, run.folder, tasks))
+
+        def save(stock: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+            self._add_record(checkpoint)
+            stock(checkpoint, *args, **kwargs)
+
+        run.undo.callback(Interceptor(trainer.strategy, "save_checkpoint", save).install().uninstall)
+
+    def _add_record(self, checkpoint: dict[str, Any]) -> None:
+        if self._record is not None:
+            checkpoint[KEY] = self._record
 
     def _watched(self, trainer: pl.Trainer) -> ExportRun | None:
         """Return the fit, on the one rank that watches its steps."""
@@ -240,20 +272,21 @@ class Export(ForgeCallback):
             with self._reporting(trainer):
                 self.reports = self._run.export()
         except ExportError as error:
-            self._error = error  # raised in `teardown`, so that every other export still runs
+            self._error = error  # raised after `teardown`, so that everything else still runs
         for report in self.reports:
             self._print(trainer, f"Export: {report}")
         if trainer.is_global_zero:
             for problem in log_reports(trainer, self.reports):
                 warn(problem)
 
-    def _finish(self) -> ExportError | None:
-        """Forget the fit, and return the error that its export ended with."""
+    def _finish(self) -> None:
+        """Take back what the fit has put on the module and the Trainer."""
         if self._run is not None:
             self._run.sampler.end()
             self._run.undo.close()
-        error, self._error, self._run, self._preflight_due = self._error, None, None, False
-        return error
+        if self._raising is not None:
+            self._raising.uninstall()
+        self._run, self._raising, self._preflight_due = None, None, False
 
     def _run_preflight(self, trainer: pl.Trainer) -> None:
         """A preflight that had to wait runs again after each epoch. By then it only warns, and never ends the run."""
@@ -307,14 +340,3 @@ class Export(ForgeCallback):
 def _warn(trainer: pl.Trainer, message: str) -> None:
     if trainer.is_global_zero:
         warn(message)
-
-
-def _checked_weights(weights: str | Path) -> str | Path:
-    """A bare word that names no file is a slip for "last" or "best"."""
-    word = weights.strip().lower() if isinstance(weights, str) else ""
-    if word in ("last", "best"):
-        return word
-    if word.isalpha() and not Path(weights).exists():
-        hint = suggest(word, ["last", "best"])
-        raise ValueError(f'`weights={weights!r}` is not "last", "best" or the path of a checkpoint.{hint}')
-    return weights

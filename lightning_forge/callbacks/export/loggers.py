@@ -1,4 +1,4 @@
-"""Sending an export's numbers to the Trainer's loggers, and its files to MLflow and Weights & Biases."""
+"""Sending an export's numbers to the Trainer's loggers, and its files to MLflow and W&B if `log_model` allows."""
 
 import importlib
 import logging
@@ -10,7 +10,7 @@ from typing import Any
 import lightning.pytorch as pl
 import pytorch_lightning
 
-from lightning_forge.common.files import is_local, resolve
+from lightning_forge.common.files import is_local, located
 from lightning_forge.exporter import ExportReport, diagnostics
 from lightning_forge.exporter.report import REPORT_SUFFIX
 
@@ -24,7 +24,7 @@ def log_reports(trainer: Any, reports: Sequence[ExportReport]) -> list[str]:
         for report in reports:
             try:
                 tracker.log_metrics(_scalars(report), step=trainer.global_step)
-                if is_local(report.path):
+                if is_local(report.path) and getattr(tracker, "_log_model", False):  # it has no public name
                     _upload(tracker, report)
             except Exception as error:
                 logger.debug("An export could not be logged.", exc_info=True)
@@ -51,8 +51,9 @@ def _scalars(report: ExportReport) -> dict[str, float]:
 
 
 def _upload(tracker: Any, report: ExportReport) -> None:
-    path = os.path.realpath(resolve(report.path)[1])
-    files = [path, path + REPORT_SUFFIX, *(os.path.join(os.path.dirname(path), name) for name in report.external_data)]
+    path = located(report.path)[1]
+    beside = (*report.external_data, *report.side_files)
+    files = [path, path + REPORT_SUFFIX, *(os.path.join(os.path.dirname(path), name) for name in beside)]
     if isinstance(tracker, pl.loggers.MLFlowLogger | pytorch_lightning.loggers.MLFlowLogger):
         for file in files:
             tracker.experiment.log_artifact(tracker.run_id, file, "export")

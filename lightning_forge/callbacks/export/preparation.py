@@ -119,7 +119,7 @@ def _repeat(module: nn.Module, hooks: Callable[[Any], object], *, swaps: bool) -
         hooks(inert.attach(module, VALIDATION))
     except Exception as error:
         logger.debug("A hook raised on the replica.", exc_info=True)
-        cause = f" It raised {diagnostics.without_folders(diagnostics.summary(error))}."
+        cause = f" It raised {diagnostics.without_data(error)}."
     if _some_weights(module) != before and not cause:
         notes.warn("A hook swaps other weights in for each validation, and the file holds those.")
     elif swaps or cause:

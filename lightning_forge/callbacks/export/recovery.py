@@ -2,8 +2,10 @@
 
 import logging
 import os
+import posixpath
 import tempfile
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch as pl
@@ -12,6 +14,8 @@ import torch
 from lightning_forge.callbacks._lightning import overrides
 from lightning_forge.common.files import atomic_write, remove_if_possible, resolve
 from lightning_forge.exporter.model.replica import Replica
+
+PREFIX = "before-export-step"
 
 logger = logging.getLogger(__name__)
 
@@ -23,23 +27,26 @@ class RecoveryCheckpoint:
 
     Attributes:
         path: Where it is, once it has been saved.
+        folders: Where it may go, in order.
         problems: Why each folder that was tried did not take it.
     """
 
-    def __init__(self, trainer: Any, module: Any, log_dir: str) -> None:
+    def __init__(self, trainer: Any, run_folder: str, record: Callable[[dict[str, Any]], None]) -> None:
+        """`record` adds the run's record to a checkpoint."""
         self.path: str | None = None
         self.problems: list[str] = []
-        self._trainer, self._module = trainer, module
-        self._folders = dict.fromkeys([log_dir, os.getcwd(), tempfile.gettempdir()])
-        self._name = f"before-export-step{trainer.global_step}-{uuid.uuid4().hex[:6]}.ckpt"
+        self.folders = list(dict.fromkeys([run_folder, os.getcwd(), tempfile.gettempdir()]))
+        self._trainer, self._record = trainer, record
 
-    def save(self) -> None:
+    def save(self, module: Any) -> None:
         """Write the checkpoint to the first folder that takes it. A failure is only noted: the export may succeed."""
-        for folder in self._folders:
-            path = f"{folder.rstrip('/')}/{self._name}"
+        if self.path is not None:
+            return
+        for folder in self.folders:
+            path = posixpath.join(folder, f"{PREFIX}{self._trainer.global_step}-{uuid.uuid4().hex[:6]}.ckpt")
             try:
                 with atomic_write(path) as file:
-                    torch.save(self._content(), file)
+                    torch.save(self._content(module), file)
             except Exception as error:
                 logger.debug("The weights could not be saved in %s.", folder, exc_info=True)
                 self.problems.append(f"{folder}: {error}.")
@@ -47,26 +54,26 @@ class RecoveryCheckpoint:
                 self.path = path
                 return
 
-    def advice(self) -> str:
+    def advice(self, module: Any) -> str:
         """Say where the weights are after a failed export, and how to try again."""
         if self.path is None:
             return f"The trained weights could not be saved either, and are only in memory. {' '.join(self.problems)}"
-        self._complete()
+        self._complete(module)
         return (
             f"The trained weights are saved in {self.path}. To export without training again, give that file to "
             "`lightning-forge export` as `--checkpoint`, or to `export_model` as `weights=`."
         )
 
-    def _complete(self) -> None:
+    def _complete(self, module: Any) -> None:
         """Add what the module's `on_save_checkpoint` saves, which its `on_load_checkpoint` may need.
 
         The hook may have effects of its own, so this waits until the export has failed.
         """
-        if self.path is None or not overrides(self._module, "on_save_checkpoint"):
+        if self.path is None or not overrides(module, "on_save_checkpoint"):
             return
         try:
-            content = self._content()
-            replica: Any = Replica(self._module)
+            content = self._content(module)
+            replica: Any = Replica(module)
             with replica.guard:
                 replica.module.on_save_checkpoint(content)
             with atomic_write(self.path) as file:
@@ -78,19 +85,21 @@ class RecoveryCheckpoint:
         """Delete the checkpoint."""
         if self.path is not None:
             remove_if_possible(*resolve(self.path))
+            self.path = None
 
-    def _content(self) -> dict[str, Any]:
+    def _content(self, module: Any) -> dict[str, Any]:
         """Return what `load_from_checkpoint` needs, of the module and of the data module."""
         content = {
-            "state_dict": self._module.state_dict(),
+            "state_dict": module.state_dict(),
             "epoch": self._trainer.current_epoch,
             "global_step": self._trainer.global_step,
             "pytorch-lightning_version": pl.__version__,  # type: ignore[attr-defined]
         }
-        for prefix, owner in (("", self._module), ("datamodule_", self._trainer.datamodule)):
+        for prefix, owner in (("", module), ("datamodule_", self._trainer.datamodule)):
             if values := _plain_hyperparameters(owner):
                 content[f"{prefix}hyper_parameters"] = values
                 content[f"{prefix}hparams_name"] = getattr(owner, "_hparams_name", None)
+        self._record(content)
         return content
 
 

@@ -4,34 +4,44 @@ import contextlib
 import dataclasses
 import logging
 import os
+import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import lightning.pytorch as pl
+import pytorch_lightning
 from torch import Tensor, nn
 
-from lightning_forge.callbacks._lightning import overrides, whole_validation_loaders
+from lightning_forge.callbacks._lightning import (
+    folder_of_run,
+    handling_signals,
+    overrides,
+    sigterm_exception,
+    whole_validation_loaders,
+)
 from lightning_forge.callbacks.export.initial_state import InitialState
 from lightning_forge.callbacks.export.preparation import Preparation
-from lightning_forge.callbacks.export.recovery import RecoveryCheckpoint
+from lightning_forge.callbacks.export.recovery import PREFIX, RecoveryCheckpoint
 from lightning_forge.callbacks.export.sampling import Sampler
-from lightning_forge.callbacks.export.validation import Validation, require_validation
+from lightning_forge.callbacks.export.task import DEFAULT_FILE, ExportTask, progress_in
+from lightning_forge.callbacks.export.validation import require_validation
 from lightning_forge.common.console import print_line
-from lightning_forge.common.files import resolve
+from lightning_forge.common.files import absolute, resolve
 from lightning_forge.common.names import child_name, listing
-from lightning_forge.errors import ExportError
+from lightning_forge.errors import ExportError, safe_cause
 from lightning_forge.exporter import (
     ExportReport,
     ExportRequest,
-    ExportSettings,
     Preflight,
     Run,
     check_destination,
+    check_nothing_is_lost,
     check_packages,
     diagnostics,
     has_example,
     needs_batches,
+    output_paths,
     run_export,
     run_preflight,
 )
@@ -42,8 +52,10 @@ from lightning_forge.exporter.model.guard import Guard
 from lightning_forge.exporter.model.reference import ExampleError
 from lightning_forge.exporter.model.targets import resolve_targets
 from lightning_forge.exporter.notes import Notes
+from lightning_forge.exporter.pipeline.publishing import FileInTheWayError
 from lightning_forge.exporter.verification.determinism import StateError
 from lightning_forge.strategies import StrategyAdapter, head_counts
+from lightning_forge.strategies.ranks.signals import Preempted
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +64,7 @@ _FITTING_HOOKS = (
     *("on_train_epoch_end", "on_train_end", "on_validation_start", "on_validation_epoch_start"),
     *("on_validation_epoch_end", "on_validation_end", "on_fit_end"),
 )
+_MODEL_CHECKPOINTS = (pl.callbacks.ModelCheckpoint, pytorch_lightning.callbacks.ModelCheckpoint)
 _ON_NOTHING = re.compile(r"numel\(\) == 0|non-?zero size|non-empty|of 0 elements|with size 0|an empty")
 
 
@@ -66,27 +79,18 @@ class NotFitted:
 class ExportRun:
     """One callback's state during one fit. The constructor and most public methods are collective."""
 
-    def __init__(
-        self,
-        trainer: pl.Trainer,
-        paths: tuple[str, ...],
-        settings: ExportSettings,
-        inputs: Any,
-        *,
-        best: bool,
-        limits: Mapping[str, float] | None,
-    ) -> None:
-        self.trainer, self.settings, self.inputs, self.best = trainer, settings, inputs, best
-        self.limits = limits
+    def __init__(self, trainer: pl.Trainer, task: ExportTask, record: Callable[[dict[str, Any]], None]) -> None:
+        self.trainer, self.task, self.settings = trainer, task, (settings := task.settings)
         self.module = trainer.lightning_module
         self.strategy = StrategyAdapter(trainer.strategy)
-        self.log_dir = str(trainer.log_dir or trainer.default_root_dir)
-        self.paths = paths or (f"{self.log_dir.rstrip('/')}/model.onnx",)
+        self.folder = folder_of_run(trainer)
+        self.paths = task.paths or (posixpath.join(self.folder, DEFAULT_FILE),)
+        self._recovery = RecoveryCheckpoint(trainer, self.folder, record)
         self.undo = contextlib.ExitStack()  # for what the callback puts on the module
         self.preparation = Preparation(trainer, self.undo, is_sharded=self.strategy.is_sharded)
         self.sampler = Sampler(trainer, settings, self.preparation.step)
         self.preflight_waits = 0  # how often in a row the model could not run yet
-        self._initial = InitialState(trainer, self.module) if best or settings.weights is not None else None
+        self._initial = InitialState(trainer, self.module) if task.best or settings.weights is not None else None
 
     def has_calls_for_preflight(self) -> bool:
         """Whether a step that is about to optimize has shown enough. Under manual optimization it is not over yet."""
@@ -96,10 +100,24 @@ class ExportRun:
 
     def check_trainer(self) -> None:
         """Raise unless the run has the best checkpoint and the validation loop that the export needs."""
-        if self.limits is not None:
+        if self.task.limits is not None:
             require_validation(self.trainer)
-        if self.best and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if self.task.best and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._best_keeper()
+
+    def check_nothing_is_lost(self) -> None:
+        """Raise if the export would replace a checkpoint, or any other file but an earlier export."""
+
+        def check() -> None:
+            self._check_checkpoints_are_spared()
+            try:
+                check_nothing_is_lost(self.paths, self.settings)
+            except FileInTheWayError:
+                raise
+            except Exception:  # which `check_files` reports, unless the preflight is off
+                logger.debug("The folder of the export cannot be read yet.", exc_info=True)
+
+        self.strategy.on_rank_zero(check)
 
     def check_files(self) -> None:
         """Raise if a package, a writable folder or the checkpoint to export is missing."""
@@ -124,11 +142,12 @@ class ExportRun:
         @_as_export_error()
         def work(plain: Any) -> Preflight | NotFitted:
             run = self.sampler.run(self.strategy.device, has_ended=False)
-            run = dataclasses.replace(run, needs_validation_calls=self.limits is not None)
+            run = dataclasses.replace(run, needs_validation_calls=self.task.limits is not None)
             run = self.preparation.added_to(run, is_last=True)
             settings = dataclasses.replace(self.settings, weights=None)
             try:
-                return run_preflight(ExportRequest.build(plain, self.paths, settings, self.inputs, run))
+                request = ExportRequest.build(plain, self.paths, settings, self.task.inputs, run)
+                return run_preflight(request, self._recovery.folders)
             except ExportError as error:
                 logger.debug("The preflight raised.", exc_info=True)
                 if (outcome := self._excuse(plain, run, error)) is None:
@@ -142,6 +161,8 @@ class ExportRun:
         """Return why the export after training may succeed where the preflight has not, or None."""
         recorded = {sample.step for sample in run.samples if sample.counts}
         is_partial = not recorded or (VALIDATION not in recorded and len(run.steps) > 1)
+        if isinstance(error, FileInTheWayError):
+            return None
         if isinstance(error, ExampleError) and (unfitted := _not_fitted(plain, error)) is not None:
             return unfitted
         if isinstance(error, StepError) and (is_partial or self.strategy.is_sharded):
@@ -156,8 +177,21 @@ class ExportRun:
         return None
 
     def export(self) -> list[ExportReport]:
-        """Write and verify the files. If that fails, the weights are on disk and the error says how to retry."""
+        """Write and verify the files. If that fails, the weights are on disk and the error says how to retry.
+
+        As in training, the work goes on after SLURM's requeue signal has been handled, and SIGTERM ends the run.
+        """
         self.sampler.end()
+        reports = None
+        with handling_signals(self.trainer):
+            while reports is None:
+                with self.strategy.preemptible():
+                    reports = self._gather_and_export()
+                if self.strategy.on_rank_zero(lambda: self.trainer.received_sigterm):
+                    raise sigterm_exception(self.trainer)
+        return reports
+
+    def _gather_and_export(self) -> list[ExportReport]:
         said = Notes()
         if divided := head_counts.divided_attributes(self.module):
             said.texts[f"Attributes divided for tensor parallelism were put back: {listing(divided, 4)}."] = False
@@ -165,32 +199,33 @@ class ExportRun:
             try:
                 plain = stack.enter_context(self.strategy.unsharded(self.module))
             except Exception as error:
-                path = f"{self.log_dir.rstrip('/')}/before-export-step{self.trainer.global_step}.ckpt"
+                path = posixpath.join(self.folder, f"{PREFIX}{self.trainer.global_step}.ckpt")
                 self.trainer.save_checkpoint(path)
                 raise ExportError(f"The weights could not be gathered: {error}\nThey are saved in {path}.") from error
             return self.strategy.on_rank_zero(lambda: self._export_or_recover(plain, said))
 
     def _export_or_recover(self, plain: Any, said: Notes) -> list[ExportReport]:
-        checkpoint = RecoveryCheckpoint(self.trainer, plain, self.log_dir)
-        checkpoint.save()
+        self._recovery.save(plain)
         try:
             with _as_export_error():
+                self._check_checkpoints_are_spared()
                 reports = run_export(self._request(plain, said))
         except ExportError as error:
-            raise ExportError(
-                f"{error}\nNothing was written to {listing(self.paths)}. {checkpoint.advice()}"
-            ) from error
-        except KeyboardInterrupt:
-            print_line(checkpoint.advice())
+            advice = self._recovery.advice(plain)
+            raise ExportError(f"{error}\nNothing was written to {listing(self.paths)}. {advice}") from error
+        except (KeyboardInterrupt, Preempted):
+            print_line(self._recovery.advice(plain))
             raise
-        checkpoint.discard()
+        self._recovery.discard()
         return reports
 
     def _request(self, plain: nn.Module, said: Notes) -> ExportRequest:
-        trainer, sampler = self.trainer, self.sampler
-        settings = dataclasses.replace(self.settings, weights=self._best_path()) if self.best else self.settings
+        trainer, sampler, task = self.trainer, self.sampler, self.task
+        if task.best:
+            task = dataclasses.replace(task, settings=dataclasses.replace(task.settings, weights=self._best_path()))
+        settings = task.settings
         has_not_trained = not sampler.samples and trainer.train_dataloader is not None  # it resumed at its end
-        if has_not_trained and (settings.generate or needs_batches(plain, settings, self.inputs)):
+        if has_not_trained and (settings.generate or needs_batches(plain, settings, task.inputs)):
             sampler.draw(TRAINING, trainer.train_dataloader)
         if trainer.enable_validation and not any(sample.step == VALIDATION for sample in sampler.samples):
             try:
@@ -200,18 +235,25 @@ class ExportRun:
                 logger.debug("No validation batch could be drawn.", exc_info=True)
                 said.texts[f"No validation has run, and drawing a batch for one raised {type(error).__name__}."] = False
         source = {"global_step": str(trainer.global_step), "epoch": str(trainer.current_epoch)}
-        progress = {}
-        if settings.weights is not None and "epoch" in (saved := provenance(settings.weights)):
-            progress = {"global_step": int(saved.get("global_step", 0)), "current_epoch": int(saved["epoch"])}
+        progress = {} if settings.weights is None else progress_in(provenance(settings.weights))
         run = sampler.run(self.strategy.device, has_ended=True, **progress)
         run = dataclasses.replace(
-            run, provenance=source, notes=said if has_example(plain, self.inputs) else said | run.notes
+            run, provenance=source, notes=said if has_example(plain, task.inputs) else said | run.notes
         )
         run = self.preparation.added_to(run, is_last=settings.weights is None)
         if self._initial is not None:
             run = dataclasses.replace(run, attributes=self._initial.attributes)
-        checks = [] if self.limits is None else [Validation(trainer, self.limits, settings.swaps, progress)]
-        return ExportRequest.build(plain, self.paths, settings, self.inputs, run, checks)
+        return task.request(plain, self.paths, run, trainer, progress)
+
+    def _check_checkpoints_are_spared(self) -> None:
+        """A checkpoint that exists has no report, and is safe. These may be written later in the run."""
+        expected = [self.settings.weights] if self.settings.weights else []
+        for keeper in self.trainer.checkpoint_callbacks:
+            if isinstance(keeper, _MODEL_CHECKPOINTS) and (folder := keeper.dirpath):
+                names = [keeper.filename, keeper.save_last and keeper.CHECKPOINT_NAME_LAST]
+                expected += [os.path.join(folder, name + keeper.FILE_EXTENSION) for name in names if name]
+        if shared := {*map(absolute, expected)} & {*map(absolute, output_paths(self.paths, self.settings))}:
+            raise ExportError(f"The export would replace the checkpoint {min(shared)}. Choose another `path`.")
 
     def _best_keeper(self) -> Any:
         for callback in self.trainer.checkpoint_callbacks:
@@ -260,4 +302,4 @@ def _as_export_error() -> Iterator[None]:
     except ExportError:
         raise
     except Exception as error:
-        raise ExportError(f"{type(error).__name__}: {error}") from error
+        raise ExportError(f"{type(error).__name__}: {error}") from safe_cause(error)

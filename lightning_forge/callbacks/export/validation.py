@@ -22,8 +22,8 @@ from lightning_forge.callbacks._lightning import overrides, run_alone, whole_val
 from lightning_forge.callbacks.export import inert
 from lightning_forge.callbacks.export.sampling import generators_in, own_loaders
 from lightning_forge.callbacks.export.substitution import DISTORTIONS, Distortion, Substitute
-from lightning_forge.common.arguments import number, suggest
-from lightning_forge.common.names import listing
+from lightning_forge.common.arguments import number
+from lightning_forge.common.names import listing, suggest
 from lightning_forge.common.randomness import rewound
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices, diagnostics, notes
@@ -215,6 +215,10 @@ class Validation:
             try:
                 trainer.validate(module, verbose=False, **data)
             except ExportError:
+                raise
+            except SystemExit as ending:  # which a Trainer makes of Ctrl-C, and that is for the run's own to do
+                if isinstance(ending.__context__, KeyboardInterrupt):
+                    raise ending.__context__ from None
                 raise
             except Exception as error:
                 which = "the exported file" if substitutes else "the model"

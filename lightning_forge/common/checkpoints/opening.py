@@ -14,7 +14,7 @@ from lightning_forge.common.checkpoints.source import Contents, WeightsError, We
 from lightning_forge.common.checkpoints.torch_file import read_entries, read_torch_file
 from lightning_forge.common.files import PathLike, absolute, join_inside, resolve
 from lightning_forge.common.names import listing
-from lightning_forge.errors import ForgeWarning
+from lightning_forge.errors import ForgeWarning, safe_cause, without_secrets
 
 _INDEX = ".index.json"
 # What to look for in a folder, best first.
@@ -92,7 +92,7 @@ def _read_index(path: str, files: contextlib.ExitStack) -> Contents:
     filesystem, inner = resolve(path)
     if (size := filesystem.size(inner)) > MAX_JSON_BYTES:
         raise ValueError(f"at {size:,} bytes it is too large for an index of shards")
-    index = json.loads(filesystem.cat_file(inner).decode("utf-8-sig"))
+    index = json.loads(filesystem.cat_file(inner))
     places = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
         raise ValueError('it is not an index of shards, which has a "weight_map" from keys to file names')
@@ -125,11 +125,12 @@ def _explained(path: str) -> Iterator[None]:
         raise WeightsError(
             f"Cannot read weights from {path}: it is not a checkpoint, or it holds objects that `weights_only=True` "
             "refuses. If you trust the file, load it yourself and save its state dict alone."
-        ) from error
+        ) from safe_cause(error)
     except Exception as error:  # a damaged file can make a parser raise anything
         cause = str(error).rstrip(".") if isinstance(error, OSError | EOFError | ValueError) else repr(error)
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else cause
+        cause = without_secrets(cause)
         cause = cause if len(cause) <= 500 else f"{cause[:400]} ... {cause[-80:]}"
         raise WeightsError(
             f"Cannot read weights from {path}: {cause}. Check the path, and that the file was written or copied whole."
-        ) from error
+        ) from safe_cause(error)

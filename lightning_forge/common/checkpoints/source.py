@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_forge.common.checkpoints._torch import Metadata
-from lightning_forge.errors import ForgeError
+from lightning_forge.errors import ForgeError, safe_cause
 
 Index = tuple[slice, ...]
 
@@ -77,7 +77,7 @@ class WeightSource:
         try:
             return tensor.read(index or (), out)
         except (OSError, EOFError) as error:
-            raise WeightsError(f"Could not read `{key}` from {self.path}: {error}") from error
+            raise WeightsError(f"Could not read `{key}` from {self.path}: {error}") from safe_cause(error)
 
     def close(self) -> None:
         """Close its files."""

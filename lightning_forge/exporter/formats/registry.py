@@ -6,8 +6,8 @@ import os
 import zipfile
 from typing import cast
 
-from lightning_forge.common.arguments import suggest
-from lightning_forge.errors import ExportError
+from lightning_forge.common.names import suggest
+from lightning_forge.errors import ExportError, without_secrets
 from lightning_forge.exporter.formats.base import Format
 
 
@@ -47,7 +47,8 @@ def format_of(path: str, preferred: str | None = None) -> str:
         return preferred if preferred in fitting else fitting[0]
     known = [known for entry in FORMATS.values() for known in entry.extensions]
     listed = ", ".join(f"{' or '.join(entry.extensions)} ({entry.title})" for entry in FORMATS.values())
-    raise ValueError(f"The extension of {path!r} names no export format.{suggest(extension, known)} Use {listed}.")
+    shown = without_secrets(path)
+    raise ValueError(f"The extension of {shown!r} names no export format.{suggest(extension, known)} Use {listed}.")
 
 
 def format_of_file(path: str, file: str) -> str:

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_forge.common.arguments import suggest
-from lightning_forge.common.names import listing
+from lightning_forge.common.names import listing, suggest
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import notes
 from lightning_forge.exporter.calls import Call, Observed, as_call, evaluate

@@ -1,6 +1,5 @@
 """Giving a replica the weights of a checkpoint, as `load_from_checkpoint` would give them to a new one."""
 
-import pathlib
 from typing import Any
 
 import torch
@@ -8,8 +7,9 @@ from torch import Tensor, nn
 
 from lightning_forge.common import checkpoints
 from lightning_forge.common.checkpoints import LoadResult, WeightsError
+from lightning_forge.common.files import name_of
 from lightning_forge.common.names import listing
-from lightning_forge.errors import ExportError
+from lightning_forge.errors import ExportError, safe_cause
 from lightning_forge.exporter import diagnostics, notes
 from lightning_forge.exporter.model.precision import is_registered
 from lightning_forge.exporter.model.replica import Replica
@@ -36,7 +36,9 @@ def with_weights(module: nn.Module, path: str, needed: list[nn.Module], dtype: t
     except WeightsError as error:
         raise ExportError(f"`weights={path!r}` could not be loaded. {error}") from error
     except Exception as error:
-        raise ExportError(f"Loading `weights={path!r}` into the model raised {diagnostics.summary(error)}.") from error
+        raise ExportError(
+            f"Loading `weights={path!r}` into the model raised {diagnostics.summary(error)}."
+        ) from safe_cause(error)
     if result.renamed:
         notes.note(f"The checkpoint's keys were read with another prefix: {result.renamed}.")
     if result.unexpected:
@@ -53,7 +55,7 @@ def provenance(path: str) -> dict[str, str]:
             }
     except WeightsError as error:
         raise ExportError(f"`weights={path!r}` could not be loaded. {error}") from error
-    return {"checkpoint": pathlib.PurePath(path).name, **progress}
+    return {"checkpoint": name_of(path), **progress}
 
 
 def _load_hyperparameters(module: nn.Module, source: Any) -> None:

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_forge.common import trees
-from lightning_forge.common.arguments import suggest
-from lightning_forge.common.names import listing
+from lightning_forge.common.names import listing, suggest
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import notes
 from lightning_forge.exporter.calls import Call

@@ -139,7 +139,7 @@ class ReferenceModel:
                     raise
                 notes.warn(_UNCHECKED)
             _log.debug("%s raised on a generated input.", interface.target, exc_info=True)
-            self.errors.append(diagnostics.summary(error))
+            self.errors.append(diagnostics.without_data(error))
             return None
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from lightning_forge.common.arguments import import_object, suggest
+from lightning_forge.common.arguments import import_object
 from lightning_forge.common.compiled import unwrap
-from lightning_forge.common.names import child_name, listing
+from lightning_forge.common.names import child_name, listing, suggest
 from lightning_forge.exporter import notes
 from lightning_forge.exporter.calls import Call
 from lightning_forge.exporter.settings import ExportSettings
@@ -84,6 +84,13 @@ def resolve_method(module: nn.Module, method: str | Callable[..., Any] | None = 
     if not callable(method) or isinstance(method, type | nn.Module) or len(inspect.signature(method).parameters) < 2:
         raise ValueError(f"`method={method!r}` is no function of the module and the inputs, such as `f(module, x)`.")
     return Target("", module, "", getattr(method, "__name__", type(method).__name__).strip("<>"), method)
+
+
+def with_named_method(module: nn.Module, settings: ExportSettings) -> ExportSettings:
+    """Return the settings with a `method` that is one of the model's own methods or children as its name."""
+    if callable(settings.method) and (target := resolve_method(module, settings.method)) and not target.function:
+        return dataclasses.replace(settings, method=child_name(target.owner_name, target.method))
+    return settings
 
 
 def resolve_targets(module: nn.Module, settings: ExportSettings) -> list[Target]:

@@ -105,8 +105,8 @@ def _attempt(
 def _reason(failure: Draft | ExportError) -> str:
     """Why an attempt failed, in a few words that name no path of this machine."""
     if isinstance(failure, Draft):
-        return diagnostics.without_folders(failure.report.failures[0])
-    return diagnostics.without_folders(diagnostics.summary(failure))[:200] + "."
+        return failure.report.failures[0]
+    return diagnostics.without_folders(diagnostics.without_data(failure))[:200] + "."
 
 
 def _missing_constraints(draft: Draft) -> set[str]:

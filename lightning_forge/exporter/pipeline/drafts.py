@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -26,6 +27,7 @@ from lightning_forge.exporter.verification.suite import TestSuite
 
 # An error this large, on a model that does not amplify rounding errors, is a fault that no weights will hide.
 _GROSS_ERROR = 0.1
+_TO_VERIFY = ("inputs", "check_inputs", "method", "outputs", "tolerance", "generate", "validate")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +75,12 @@ class Draft:
         found, metrics = more | self.notes, dict(result.metrics) if result else self.report.metrics
         report = dataclasses.replace(self.report, metrics=metrics, notes=found.for_report())
         return dataclasses.replace(self, report=report, notes=found)
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "Draft":
+        """Return the draft with those of the stored settings that verifying it needs, and which part it is."""
+        own = {name: value for name, value in settings.items() if name in _TO_VERIFY}
+        own |= {"part": key} if (key := self.suite.interface.target.key) else {}
+        return dataclasses.replace(self, report=dataclasses.replace(self.report, settings=own))
 
 
 def checked(drafts: list[Draft], module: nn.Module, checks: Sequence[Check]) -> list[Draft]:

@@ -3,21 +3,34 @@
 import contextlib
 import functools
 import operator
+from collections.abc import Sequence
 
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import notes
 from lightning_forge.exporter.formats.registry import format_of, import_format
+from lightning_forge.exporter.generation import genai
 from lightning_forge.exporter.paths import output_paths, path_for, unused_options
 from lightning_forge.exporter.pipeline import generation, publishing
 from lightning_forge.exporter.pipeline.attempts import Traces, export_file
 from lightning_forge.exporter.pipeline.drafts import Draft, checked
 from lightning_forge.exporter.pipeline.request import ExportRequest, subject_of
 from lightning_forge.exporter.report import ExportReport
+from lightning_forge.exporter.settings import ExportSettings
 
 
 def run_export(request: ExportRequest) -> list[ExportReport]:
     """Write and verify a file for each path and submodule. If any fails, raise `ExportError` and publish none."""
+    for path in output_paths(request.paths, request.settings):
+        publishing.check_writable_path(path)
+    check_nothing_is_lost(request.paths, request.settings)
     return [draft.report for draft in run_pipeline(request, publish=True)]
+
+
+def check_nothing_is_lost(paths: Sequence[str], settings: ExportSettings) -> None:
+    """Raise `ExportError` if the export would replace a file that no export wrote, or one that has been edited."""
+    for path in output_paths(paths, settings):
+        side_files = [genai.CONFIG_NAME] if settings.generate and format_of(path) == "onnx" else []
+        publishing.check_replaceable(path, dict.fromkeys(side_files))
 
 
 def run_pipeline(request: ExportRequest, *, publish: bool) -> list[Draft]:
@@ -67,5 +80,9 @@ def run_pipeline(request: ExportRequest, *, publish: bool) -> list[Draft]:
         drafts = [(plan.with_config(draft) if plan else draft).with_notes(of_all_files) for draft in drafts]
         if publish:
             functools.reduce(operator.or_, (draft.notes for draft in drafts)).issue_warnings()
+            drafts = [draft.with_settings(request.stored) for draft in drafts]
             publishing.publish([(draft.stage, draft.report) for draft in drafts])
+        else:
+            for draft in drafts:
+                publishing.check_replaceable(draft.stage.path, draft.report.side_checksums)
     return drafts

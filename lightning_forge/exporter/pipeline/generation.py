@@ -19,6 +19,7 @@ from lightning_forge.exporter.model.reference import ReferenceModel
 from lightning_forge.exporter.model.targets import resolve_method
 from lightning_forge.exporter.pipeline import publishing
 from lightning_forge.exporter.pipeline.drafts import Draft
+from lightning_forge.exporter.pipeline.reporting import checksum
 from lightning_forge.exporter.pipeline.request import ExportRequest, Subject
 from lightning_forge.exporter.tracing.base import TraceRequest
 from lightning_forge.exporter.verification.checks import Check
@@ -44,10 +45,11 @@ class GenerationPlan:
         config = os.path.join(os.path.dirname(stage.file), genai.CONFIG_NAME)
         with publishing.writing(stage.path), open(config, "w", encoding="utf-8") as file:
             file.write(genai.config_text(self.model, name, interface.tensors, vocabulary))
-        draft = dataclasses.replace(draft, report=dataclasses.replace(draft.report, side_files=(genai.CONFIG_NAME,)))
+        side = {genai.CONFIG_NAME: checksum(config)}
+        report = dataclasses.replace(draft.report, side_files=tuple(side), side_checksums=side)
         with notes.collected() as found:
             _warn_if_displacing(stage.path)
-        return draft.with_notes(found)
+        return dataclasses.replace(draft, report=report).with_notes(found)
 
 
 def locate_model(request: ExportRequest) -> ExportRequest:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,11 +10,10 @@ import torch
 from torch import Tensor
 
 from lightning_forge.common import trees
-from lightning_forge.common.arguments import suggest
-from lightning_forge.common.files import PathLike, as_path, is_local, join_inside, resolve
-from lightning_forge.common.names import dtype_name, listing
+from lightning_forge.common.files import PathLike, as_path, fetching
+from lightning_forge.common.names import dtype_name, listing, suggest
 from lightning_forge.common.pytree import tree_map
-from lightning_forge.errors import ExportError
+from lightning_forge.errors import ExportError, safe_cause, without_secrets
 from lightning_forge.exporter import devices, diagnostics
 from lightning_forge.exporter.formats.registry import format_of_file, import_format
 from lightning_forge.exporter.pipeline.reporting import checksum, load_runtime
@@ -71,7 +69,7 @@ class ExportedModel:
     _runtime: Any
 
     def __repr__(self) -> str:
-        return f"ExportedModel({self.report.path!r}, device={str(self.device)!r})"
+        return f"ExportedModel({without_secrets(self.report.path)!r}, device={str(self.device)!r})"
 
     @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -108,24 +106,22 @@ def _device(value: object) -> torch.device:
 @contextlib.contextmanager
 def _verified_copy(report: ExportReport) -> Iterator[str]:
     """Give the file as a local one, with its data files beside it, if all have the report's checksums."""
-    filesystem, inner = resolve(report.path)
-    with tempfile.TemporaryDirectory() as scratch:
-        source = os.path.realpath(inner) if is_local(report.path) else inner
-        folder = os.path.dirname(source) if is_local(report.path) else scratch
-        for name, sha256 in {os.path.basename(source): report.sha256, **report.external_data}.items():
+    with fetching(report.path) as fetch:
+        files = {}
+        for name, sha256 in {"": report.sha256, **report.external_data}.items():
             try:
-                local = join_inside(folder, name)
-                if not is_local(report.path):
-                    filesystem.get_file(join_inside(os.path.dirname(source), name), local)
-                found = checksum(local)
+                files[name] = fetch(name)
             except (OSError, ValueError) as error:
-                raise ExportError(f"{report.path} cannot be read: {diagnostics.summary(error)}.") from error
-            if found != sha256:
                 raise ExportError(
-                    f"{name} is not the file that the report of {report.path} describes: their checksums differ. It "
-                    "has been damaged or replaced since it was verified. Export it again."
+                    f"{report.path} cannot be read: {diagnostics.summary(error)}. If the export that wrote its report "
+                    "was cut short, export it again."
+                ) from safe_cause(error)
+            if checksum(files[name]) != sha256:
+                raise ExportError(
+                    f"{os.path.basename(files[name])} is not the file that the report of {report.path} describes: "
+                    "their checksums differ. It has been damaged or replaced since it was verified. Export it again."
                 )
-        yield os.path.join(folder, os.path.basename(source))
+        yield files[""]
 
 
 def _named(names: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Any, Any]:

@@ -49,22 +49,23 @@ def check_destination(paths: Sequence[str], settings: ExportSettings) -> None:
     """Raise `ExportError` if a path cannot be written or a required GPU cannot be used."""
     wanted = devices.DeviceRequest.choose(settings.device, nn.Module(), None)
     for path in output_paths(paths, settings):
-        publishing.check_path(path)
+        publishing.check_writable_path(path)
         name = format_of(path, settings.format)
         if wanted.required and (problem := import_format(name).device_problem(wanted.device)):
             wanted.refuse_if_required(problem)
 
 
-def run_preflight(request: ExportRequest) -> Preflight:
+def run_preflight(request: ExportRequest, recovery_folders: Sequence[str]) -> Preflight:
     """Try the export with the model's present weights, and publish nothing.
 
-    A model that is large, or whose weights are meta tensors, is only traced.
+    A model that is large, or whose weights are meta tensors, is only traced. The first of `recovery_folders` that has
+    the room will hold a copy of the weights during the export.
     """
     request = dataclasses.replace(request, settings=dataclasses.replace(request.settings, weights=None))
     request = generation.locate_model(request)
     module, settings = request.module, request.settings
     has_data = not any(weight.is_meta for weight in module.parameters())
-    resources.check_room(module, request.paths, settings, gathered=not has_data)
+    resources.check_room(module, request.paths, settings, recovery_folders, gathered=not has_data)
     if not has_data or weight_bytes(module, settings.file_dtype) > LARGE_BYTES:
         reason = "The model is over 2 GB" if has_data else "The weights are sharded"
         return Preflight((f"{reason}, so no file was written, loaded or compared.", *_trace_only(request)), ())

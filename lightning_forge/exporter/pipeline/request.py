@@ -7,7 +7,6 @@ from typing import Any, Self, TypeVar
 
 from torch import nn
 
-from lightning_forge.common.names import child_name
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices, notes
 from lightning_forge.exporter.calls import Observed, check_example
@@ -19,9 +18,10 @@ from lightning_forge.exporter.model.checkpoint import provenance
 from lightning_forge.exporter.model.inference import eager_inference, plain_replica, require_data
 from lightning_forge.exporter.model.observers import remove_callbacks_observers
 from lightning_forge.exporter.model.reference import ReferenceModel, with_best_reference
-from lightning_forge.exporter.model.targets import Target, note_unexported_layers, resolve_method, resolve_targets
+from lightning_forge.exporter.model.targets import Target, note_unexported_layers, resolve_targets, with_named_method
 from lightning_forge.exporter.paths import check_paths
 from lightning_forge.exporter.settings import ExportSettings
+from lightning_forge.exporter.stored import storable
 from lightning_forge.exporter.verification.checks import Check
 from lightning_forge.exporter.verification.suite import TestSuite, build_suite
 
@@ -39,6 +39,7 @@ class ExportRequest:
         paths: The files. With `submodules`, each stands for one file for each submodule.
         inputs: The user's example call, if there is one.
         checks: Further checks, which run on the files of each path before they are published.
+        stored: The settings as they were given, in plain data for the report.
     """
 
     module: nn.Module
@@ -47,6 +48,7 @@ class ExportRequest:
     inputs: Any = None
     run: Run = dataclasses.field(default_factory=Run)
     checks: tuple[Check, ...] = ()
+    stored: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def build(
@@ -63,11 +65,11 @@ class ExportRequest:
             raise TypeError(f"`module` must be an nn.Module, not {type(module).__name__}.")
         check_example("inputs", inputs)
         paths, run = check_paths(path, settings), run or Run()
-        if callable(settings.method) and (target := resolve_method(module, settings.method)) and not target.function:
-            settings = dataclasses.replace(settings, method=child_name(target.owner_name, target.method))
+        settings = with_named_method(module, settings)
+        stored = storable(vars(settings) | {"inputs": inputs})
         source = run.provenance if settings.weights is None else provenance(settings.weights)
         settings = dataclasses.replace(settings, metadata={**source, **settings.metadata})
-        return cls(module, paths, settings, inputs, run, tuple(checks))
+        return cls(module, paths, settings, inputs, run, tuple(checks), stored)
 
     @property
     def device(self) -> DeviceRequest:

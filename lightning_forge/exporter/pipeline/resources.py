@@ -1,6 +1,7 @@
 """Whether this machine has the memory and the disk space that an export will need."""
 
 import collections
+import itertools
 import os
 import shutil
 import tempfile
@@ -18,7 +19,14 @@ from lightning_forge.exporter.model.targets import resolve_targets
 from lightning_forge.exporter.settings import ExportSettings
 
 
-def check_room(module: nn.Module, paths: Sequence[str], settings: ExportSettings, *, gathered: bool) -> None:
+def check_room(
+    module: nn.Module,
+    paths: Sequence[str],
+    settings: ExportSettings,
+    recovery_folders: Sequence[str],
+    *,
+    gathered: bool,
+) -> None:
     """Raise `ExportError` if the export cannot fit. With `gathered`, the weights have yet to be brought here."""
     files = [weight_bytes(target.owner, settings.file_dtype) for target in resolve_targets(module, settings)]
     memory = max(files, default=0)  # the runtime's copy
@@ -31,12 +39,22 @@ def check_room(module: nn.Module, paths: Sequence[str], settings: ExportSettings
             f"{available / 1e9:.1f} GB available. Run `lightning-forge export` on a larger one instead."
         )
     needed: collections.Counter[int] = collections.Counter()
+    weights, recovery_disk = weight_bytes(module), None
+    for place in itertools.takewhile(is_local, recovery_folders):
+        if weights <= shutil.disk_usage(folder := _existing(place)).free:
+            needed[recovery_disk := os.stat(folder).st_dev] = weights
+            break
     for path in paths:
-        folder = Path(resolve(path)[1]).parent if is_local(path) else Path(tempfile.gettempdir())
-        folder = next(each for each in (folder, *folder.parents) if each.exists())
+        folder = _existing(os.path.dirname(resolve(path)[1]) if is_local(path) else tempfile.gettempdir())
         needed[disk := os.stat(folder).st_dev] += sum(files)
         if needed[disk] > (free := shutil.disk_usage(folder).free):
+            recovery = ", with the recovery checkpoint" if disk == recovery_disk else ""
             raise ExportError(
-                f"The export will need about {needed[disk] / 1e9:.1f} GB in {folder}, which has {free / 1e9:.1f} GB "
-                "free. Make room, or choose another `path`."
+                f"The export will need about {needed[disk] / 1e9:.3g} GB in {folder}{recovery}, and {free / 1e9:.3g} "
+                "GB are free. Make room, or choose another `path`."
             )
+
+
+def _existing(folder: str) -> Path:
+    path = Path(resolve(folder)[1])
+    return next(each for each in (path, *path.parents) if each.exists())

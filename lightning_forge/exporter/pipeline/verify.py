@@ -4,14 +4,13 @@ import contextlib
 import dataclasses
 import logging
 import os
-import tempfile
 from collections.abc import Iterator
 
 import torch
 
 from lightning_forge.common.arguments import float_dtype
-from lightning_forge.common.files import is_local, join_inside, resolve
-from lightning_forge.errors import ExportError
+from lightning_forge.common.files import fetching
+from lightning_forge.errors import ExportError, safe_cause
 from lightning_forge.exporter import devices, notes
 from lightning_forge.exporter.formats.base import FileInfo
 from lightning_forge.exporter.formats.registry import format_of_file, import_format
@@ -39,6 +38,8 @@ _FACTS_OF_THE_FILE = (
     "quantization",
     "float_layers",
     "side_files",
+    "side_checksums",
+    "settings",
 )
 
 _log = logging.getLogger(__name__)
@@ -111,21 +112,14 @@ def _stored(path: str, file: str, declared: FileInfo) -> ExportReport:
 @contextlib.contextmanager
 def _fetched(path: str) -> Iterator[tuple[str, FileInfo]]:
     """Give the file as a local one with its data files beside it, and what it declares."""
-    with tempfile.TemporaryDirectory() as folder:
+    with contextlib.ExitStack() as stack:
         try:
-            filesystem, inner = resolve(path)
-            file = os.path.realpath(inner) if is_local(path) else os.path.join(folder, os.path.basename(inner))
-            if not is_local(path):
-                filesystem.get_file(inner, file)
+            file = (fetch := stack.enter_context(fetching(path)))("")
             declared = import_format(format_of_file(path, file)).inspect(file)
             for name in declared.data:
-                local = join_inside(os.path.dirname(file), name)
-                if not is_local(path):
-                    os.makedirs(os.path.dirname(local), exist_ok=True)
-                    filesystem.get_file(join_inside(os.path.dirname(inner), name), local)
-                os.stat(local)
+                fetch(name)
         except ExportError:
             raise
         except Exception as error:
-            raise ExportError(f"{path} cannot be read: {type(error).__name__}: {error}") from error
+            raise ExportError(f"{path} cannot be read: {type(error).__name__}: {error}") from safe_cause(error)
         yield file, declared

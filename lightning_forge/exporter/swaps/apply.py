@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_forge.common.arguments import suggest
 from lightning_forge.common.edits import applied
-from lightning_forge.common.names import qualified_name
+from lightning_forge.common.names import qualified_name, suggest
 from lightning_forge.errors import ExportError, ForgeWarning
 from lightning_forge.exporter.swaps import registry
 from lightning_forge.exporter.swaps.registry import Factory, Layer, Swaps

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_forge.common import trees
-from lightning_forge.common.arguments import suggest
+from lightning_forge.common.names import suggest
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices, diagnostics
 from lightning_forge.exporter.model.interface import Interface, Tensors, copy_to

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import compare, diagnostics, notes
+from lightning_forge.exporter import compare, notes
 from lightning_forge.exporter.inputs import edge_values, synthetic
 from lightning_forge.exporter.inputs.axes import DynamicAxes, Group, explicit, resized
 from lightning_forge.exporter.inputs.axis_inference import AxisInference, InferredAxes
@@ -137,7 +137,7 @@ def _required(reference: ReferenceModel, interface: Interface, label: str, tenso
 
 
 def _quoted(errors: list[str]) -> str:
-    return f" (it raised {diagnostics.without_folders(errors[0])})" if errors else ""
+    return f" (it raised {errors[0]})" if errors else ""
 
 
 def _rows(axes: DynamicAxes, tensors: Tensors) -> int:

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_forge.errors import StrategyError
-from lightning_forge.strategies._torch import local_index
+from lightning_forge.meta import local_index
 
 
 def load_full_checkpoint(strategy: Any, path: Any, weights_only: bool | None = None) -> dict[str, Any] | None:

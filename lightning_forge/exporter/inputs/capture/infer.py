@@ -121,7 +121,7 @@ class _Steps:
                 if any(sample.counts for sample in played) and not (replay.errors and is_recorded):
                     return played
             if replay.errors and is_recorded:
-                cause = diagnostics.without_folders(diagnostics.summary(replay.errors[0]))
+                cause = diagnostics.without_data(replay.errors[0])
                 notes.note(f"`{step}` raised when it was run again ({cause}), so its calls are those of the run.")
         return list(map(new_replay().inside, own))
 

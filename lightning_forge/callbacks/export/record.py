@@ -1,0 +1,68 @@
+"""What a run notes in its checkpoints, so that the command line can export them as the run's callbacks would."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any, Self
+
+from lightning_forge.callbacks.export.task import ExportTask
+from lightning_forge.common.files import name_of, resolve
+from lightning_forge.exporter.model.targets import with_named_method
+from lightning_forge.exporter.stored import import_path, script_name, storable
+
+KEY = "lightning_forge"
+TRAINER_ARGUMENTS = ("precision", "max_epochs", "limit_val_batches")
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    """It is stored as JSON text under `KEY`. Fields may be added, and none may change its meaning.
+
+    Attributes:
+        run: The same in all checkpoints of a run, and of the runs that resume it.
+        folder: The `folder_key` of the run's folder.
+        script: The module that `__main__` was, if it can be imported.
+        classes: The import paths of the "model" and the "data" module.
+        trainer: The Trainer's arguments that bear on validation.
+        exports: The arguments of each `Export`, with files by name alone. "lost" names those that JSON cannot hold.
+    """
+
+    run: str = ""
+    folder: str = ""
+    script: str | None = None
+    classes: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    trainer: dict[str, Any] = dataclasses.field(default_factory=dict)
+    exports: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(cls, trainer: Any, run: str, folder: str, tasks: Sequence[ExportTask]) -> Self:
+        """Describe a fit."""
+        module, data = trainer.lightning_module, trainer.datamodule
+        classes = {"model": import_path(type(module))} | ({} if data is None else {"data": import_path(type(data))})
+        arguments = storable({name: getattr(trainer, name) for name in TRAINER_ARGUMENTS})
+        return cls(run, folder_key(folder), script_name(), classes, arguments, [_stored(x, module) for x in tasks])
+
+    @classmethod
+    def parse(cls, text: str | None) -> Self:
+        """Read a checkpoint's entry. A checkpoint without one gives an empty record."""
+        values = json.loads(text or "{}")
+        return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls) if field.name in values})
+
+    def __str__(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+
+def folder_key(folder: str) -> str:
+    """Stand for a run's name and version, which are the last two parts of its folder, without showing them."""
+    return hashlib.sha256(repr(resolve(folder)[1].split("/")[-2:]).encode()).hexdigest()[:16]
+
+
+def _stored(task: ExportTask, module: Any) -> dict[str, Any]:
+    arguments: dict[str, Any] = task.arguments | {"path": list(map(name_of, task.paths)) or None}
+    arguments["weights"] = name_of(arguments["weights"])
+    with contextlib.suppress(ValueError):  # a wrong `method`, which the export reports
+        arguments["method"] = with_named_method(module, task.settings).method
+    stored = storable(arguments)
+    return stored | {"lost": [name for name in arguments if name not in stored]}
