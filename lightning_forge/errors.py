@@ -18,13 +18,15 @@ def safe_cause(error: BaseException) -> BaseException | None:
     return error if without_secrets(shown) == shown else None
 
 
-class _Discreet(Exception):
-    def __init__(self, *args: object) -> None:
-        super().__init__(*(without_secrets(each) if isinstance(each, str) else each for each in args))
+def _discreet(args: tuple[object, ...]) -> list[object]:
+    return [without_secrets(each) if isinstance(each, str) else each for each in args]
 
 
-class ForgeError(_Discreet, RuntimeError):
+class ForgeError(RuntimeError):
     """Base class of the errors raised by `lightning_forge`."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*_discreet(args))
 
 
 class MaterializeError(ForgeError):
@@ -43,5 +45,8 @@ class ExportError(ForgeError):
     """A model could not be exported, or the file differs from the model."""
 
 
-class ForgeWarning(_Discreet, UserWarning):
+class ForgeWarning(UserWarning):
     """Category of the warnings issued by `lightning_forge`."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*_discreet(args))

@@ -5,8 +5,10 @@ Paths in the docstrings are under lightning/pytorch.
 
 import contextlib
 import inspect
+import logging
 import os
 import signal
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -156,3 +158,14 @@ def run_alone(trainer: Any) -> None:
     # Its teardown puts this back, after Ctrl-C has made it ignore the signal.
     trainer._signal_connector._original_handlers = {signal.SIGINT: signal.getsignal(signal.SIGINT)}
     trainer._data_connector.prepare_data = lambda: None
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Silence the greeting and advice of a Trainer that does not train."""
+    with contextlib.ExitStack() as stack:
+        for package in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric", "pytorch_lightning")):
+            stack.callback(package.setLevel, package.level)
+            package.setLevel(logging.WARNING)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        yield

@@ -26,6 +26,8 @@ from lightning_forge.exporter import (
     check_destination,
     check_nothing_is_lost,
     check_packages,
+    check_paths,
+    format_of,
     output_paths,
     run_export,
     run_verify,
@@ -91,7 +93,12 @@ class _Command:
             each | {"path": [posixpath.join(folder, name_of(name)) for name in each["path"] or ()]}
             for each in in_script(self._record.exports, self._script)
         ]
+        if path is not None:  # a file in a format that the run never wrote is an export of its own
+            formats = set(map(format_of, check_paths(path)))
+            recorded = [each for each in recorded if formats & set(map(format_of, each["path"] or [DEFAULT_FILE]))]
         found = self._config.export_arguments() or recorded
+        if self._record.exports and not found:
+            print("No Export of the run writes that format, so only the options apply.")
         return tasks.chosen(found, self._default if found or self._has_folder else DEFAULT_FILE, path)
 
     def export(self, callbacks: list[Arguments]) -> list[ExportReport]:

@@ -10,6 +10,7 @@ import subprocess
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from packaging.requirements import Requirement
@@ -127,11 +128,11 @@ def _provider(device: torch.device) -> Finding:
     """Run a Conv and a MatMul. The providers that ONNX Runtime lists are only those that it was built with."""
     name = "ONNX Runtime provider"
     try:
-        problem = import_format("onnx").device_problem(device)
-        from lightning_forge.exporter.runtimes.onnx_runtime import installed_wheels
+        onnx: Any = import_format("onnx")
+        problem = onnx.device_problem(device)
     except Exception as error:
         return Finding(name, "none", f"No model could be run ({type(error).__name__}: {error}). {_ONE_RUNTIME}")
     provider = "CUDAExecutionProvider" if device.type == "cuda" and problem is None else "CPUExecutionProvider"
-    if problem is None and len(wheels := installed_wheels()) > 1:
+    if problem is None and len(wheels := onnx.installed_wheels()) > 1:
         problem = f"{' and '.join(wheels)} are both installed, and overwrite each other's files. {_ONE_RUNTIME}"
     return Finding(name, provider, problem)

@@ -14,7 +14,7 @@ import pytorch_lightning
 import torch
 from torch import nn
 
-from lightning_forge.callbacks._lightning import attach_data, overrides
+from lightning_forge.callbacks._lightning import attach_data, overrides, quiet
 from lightning_forge.callbacks.export.record import TRAINER_ARGUMENTS, RunRecord
 from lightning_forge.callbacks.export.sampling import Sampler
 from lightning_forge.callbacks.export.task import ExportTask, progress_in
@@ -64,7 +64,7 @@ class SavedRun:
                 f"The run's files do not say which classes it used. Give their import paths, as in `{options}`. "
                 'A class in the training script can be imported only with an `if __name__ == "__main__":` guard.'
             )
-        module = self._deferred_model(self.config.seed)
+        module = self._deferred_model(self._seed)
         if not overrides(module, "on_load_checkpoint"):
             try:
                 return materialize(module, weights=self.checkpoint)  # initializes nothing
@@ -83,13 +83,10 @@ class SavedRun:
         The `is_last` checkpoint stands for the finished model, whose epoch is one past the last.
         """
         source = provenance(self.checkpoint)
-        progress = progress_in(source)
         run = Run(device=_device())
         sampler, problem = self._sampled(task, module) if _namespace(module) else (None, None)
         if sampler is not None:
-            for name, value in progress.items():
-                setattr(type(self._trainer), name, value + (is_last and name == "current_epoch"))
-            run = sampler.run(_device(), has_ended=True)
+            run = self._at(progress_in(source), sampler.run(_device(), has_ended=True), is_last=is_last)
         else:
             self._require_no_data(task, module, problem)
             if problem is not None or self.record.run:
@@ -104,6 +101,20 @@ class SavedRun:
         if hooks := [f"`{hook}`" for hook in _CHANGING_HOOKS if overrides(module, hook)]:
             run.notes.texts[f"The file is the checkpoint's model, without any change by {listing(hooks)}."] = False
         return task.request(module, task.paths, dataclasses.replace(run, provenance=source), self._trainer, {})
+
+    def _at(self, progress: Mapping[str, int], run: Run, *, is_last: bool) -> Run:
+        """Set the Trainer's counters. No training step has ever seen the epoch of the finished model."""
+        counters, epoch, replay = type(self._trainer), progress.get("current_epoch", 0), run.replay
+        counters.global_step, counters.current_epoch = progress.get("global_step", 0), epoch + is_last
+
+        def replay_in_its_epoch(step: str, *args: Any) -> object:
+            counters.current_epoch = epoch + (is_last and step != "training_step")
+            try:
+                return replay and replay(step, *args)
+            finally:
+                counters.current_epoch = epoch + is_last
+
+        return dataclasses.replace(run, replay=replay_in_its_epoch)
 
     def _sampled(self, task: ExportTask, module: nn.Module) -> tuple[Sampler | None, Exception | None]:
         """Draw batches from the data module's loaders, or else from the model's own."""
@@ -162,21 +173,21 @@ class SavedRun:
         lacking = f"{self.checkpoint} lacks {listing(list(missing), 3)}"
         if not (random := self._random_tensors(missing)):
             message = f"{lacking}. They keep the values that the model's own code gives them."
-        elif self.config.seed is None:
+        elif self._seed is None:
             raise ForgeError(
                 f"{self.checkpoint} lacks {listing(random, 3)}, which the model initializes at random, so their values "
                 "are unknown. Give the run's config with its `seed_everything`, or a checkpoint that has them."
             )
         else:
             message = (
-                f"{lacking}. They were initialized again from `seed_everything: {self.config.seed}`, and equal the "
+                f"{lacking}. They were initialized again from `seed_everything: {self._seed}`, and equal the "
                 "run's only if it had drawn the same random numbers before, on the same kind of device."
             )
         warnings.warn(message, ForgeWarning, stacklevel=1)
 
     def _random_tensors(self, tensors: dict[str, torch.Tensor]) -> list[str]:
         """Return those that differ in a model that is built from another seed. Only their layers get data."""
-        trainer, other = self._trainer, self._deferred_model(((self.config.seed or 0) + 1) % 2**32)
+        trainer, other = self._trainer, self._deferred_model(((self._seed or 0) + 1) % 2**32)
         self._trainer, random = trainer, []
         for name, tensor in tensors.items():
             path, _, attribute = name.rpartition(".")
@@ -188,6 +199,10 @@ class SavedRun:
         named = self.class_paths[section] or self.config.section(section).get("class_path")
         named = named or self.record.classes.get(section) or self._hyperparameters(section).get("_class_path")
         return None if not named or str(named).startswith("__main__.") else str(named)
+
+    @property
+    def _seed(self) -> int | None:
+        return self.record.seed if self.config.seed is None else self.config.seed
 
     @property
     def _lacks_data(self) -> bool:
@@ -256,11 +271,11 @@ class SavedRun:
     def _set_up(self, module: Any) -> None:
         """Attach the data module and the model to a Trainer that runs nothing, and set both up as `fit` does."""
         lightning, data = _namespace(module), None
-        quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-        arguments = self._trainer_arguments | quiet | {"accelerator": _device().type, "devices": 1}
+        off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+        arguments = self._trainer_arguments | off | {"accelerator": _device().type, "devices": 1}
         if not re.fullmatch(r"(bf)?\d+(-true|-mixed)?", str(arguments.get("precision"))):
             arguments["precision"] = None  # one that needs a plugin's own layers, which the file does not have
-        with warnings.catch_warnings(action="ignore"):  # advice for training
+        with quiet():
             trainer = type("Trainer", (lightning.Trainer,), {})(**arguments)  # whose epoch and step can be set
         try:
             if self.class_paths["data"] is not None:

@@ -65,11 +65,13 @@ class Observed:
         calls: A few calls in one form, which the file has to answer.
         is_evaluation: Whether validation or prediction made them.
         others: Calls from training. Their tensors are further examples, if they are the same by name and rank.
+        varying: The constants that differed between calls. They are the batch's data, which no report may show.
     """
 
     calls: Sequence[Call] = ()
     is_evaluation: bool = False
     others: Sequence[Call] = ()
+    varying: frozenset[str] = frozenset()
 
 
 def _comparable(leaf: Any) -> object:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import linecache
 import re
 import sys
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ import torch
 from lightning_forge.common.files import name_of
 from lightning_forge.common.names import dtype_name
 
-_MAIN_GUARD = re.compile(r"""^if\W+(__name__ *== *["']__main__|__main__["'] *== *__name__)""", re.MULTILINE)
+_MAIN_GUARD = re.compile(r"""^if\W+(__name__ *== *["']__main__|__main__["'] *== *__name__)""")
 
 
 def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,12 +36,10 @@ def import_path(value: Any) -> str | None:
 def script_name() -> str | None:
     """Return the name under which the running script can be imported. Without a main guard, that would train again."""
     main = sys.modules["__main__"]
-    try:
-        if _MAIN_GUARD.search(inspect.getsource(main)):
-            return main.__spec__.name if main.__spec__ else Path(inspect.getfile(main)).stem
-    except (OSError, TypeError):  # a notebook or a prompt
+    file = getattr(main, "__file__", "")  # which a notebook or a prompt lacks
+    if not any(map(_MAIN_GUARD.match, linecache.getlines(file))):
         return None
-    return None
+    return main.__spec__.name if main.__spec__ else Path(file).stem
 
 
 def _plain(value: Any) -> Any:

@@ -1,11 +1,12 @@
 """A user's project: the classes that a config names."""
 
 import lightning.pytorch as pl
+import pytest
 import torch
 from torch import nn
 
 from lightning_forge import Export
-from tests.callbacks.export_models import Steps, loader
+from tests.callbacks.export_models import Classifier, Steps, Wrapper, loader, token_loader
 
 
 class Data(pl.LightningDataModule):
@@ -105,3 +106,47 @@ class Rescaled(SelfContained):
 
     def on_load_checkpoint(self, checkpoint):
         checkpoint["state_dict"] = {key: value / 2 for key, value in checkpoint["state_dict"].items()}
+
+
+class Scored(Classifier):
+    """It has its own data and a validation. Its first epoch ranks best."""
+
+    def training_step(self, batch, batch_idx):
+        self.log("order", float(self.current_epoch))
+        return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch):
+        self.log("val_loss", nn.functional.cross_entropy(self(batch[0]), batch[1]))
+
+    def train_dataloader(self):
+        return loader()
+
+    def val_dataloader(self):
+        return loader(size=24)
+
+
+class Rounded(Scored):
+    def on_fit_end(self):
+        self.net[0].weight.data.round_(decimals=1)
+
+
+class Speaking(Wrapper):
+    def __init__(self):
+        transformers = pytest.importorskip("transformers")
+        sizes = {"vocab_size": 20, "n_positions": 32, "n_embd": 8, "n_layer": 1, "n_head": 2}
+        super().__init__(transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=1, eos_token_id=2)))
+
+    def training_step(self, batch):
+        self.log("order", float(self.current_epoch))
+        return super().training_step(batch)
+
+    def train_dataloader(self):
+        return token_loader()
+
+
+def doubled(module, x):
+    return {"twice": module(x) * 2, "once": module(x)}
+
+
+def identity(layer):
+    return nn.Identity()

@@ -145,7 +145,7 @@ def test_settings_as_people_type_them(plain, command, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     Path("config.yaml").write_text("model: {width: 2}")
     options = ["--dtype=torch.float16", '--dynamic={"x": {0: rows}}', "--swaps={torch.nn.Linear: torch.nn.Linear}"]
-    (report,) = command("export", *plain, *options, f"--check-inputs={PROJECT}.example", "-o=~/a b/é.PT2")["reports"]
+    (report,) = command("export", *plain, *options, f"--check_inputs={PROJECT}.example", "-o=~/a b/é.PT2")["reports"]
     assert (report["dtype"], report["axes"], len(report["swaps"])) == ("float16", {"x": {"0": "rows"}}, 1)
     assert command("verify", *plain, "-o", str(tmp_path / "a b/é.PT2"))["passed"]
     assert command("verify", *plain, "-o=~/a b/é.PT2", "--device=cuda")["passed"] == torch.cuda.is_available()

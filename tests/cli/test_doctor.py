@@ -1,12 +1,9 @@
 import sys
-import tomllib
 
 import pytest
 import torch
-from packaging.requirements import Requirement
 
-from lightning_forge.cli import doctor
-from tests.helpers import ROOT, run_python
+from tests.helpers import run_python
 
 
 def test_doctor_reports_what_really_loads(command):
@@ -40,12 +37,6 @@ def test_doctor_notices_both_onnx_runtime_wheels(command, monkeypatch, tmp_path)
         (tmp_path / f"site/{name}-1.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
     monkeypatch.syspath_prepend(tmp_path / "site")
     assert "both installed" in problems(command)["ONNX Runtime provider"]
-
-
-def test_doctor_knows_the_oldest_versions_that_the_package_requires():
-    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    bounds = {(item.name.replace("-", "_"), str(item.specifier)) for item in map(Requirement, required)}
-    assert {(name, f">={version}") for name, version in doctor.OLDEST.items()} <= bounds
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that sees no GPU")

@@ -13,6 +13,7 @@ from tests.helpers import run_python
     ("line", "sentence"),
     [
         ("export --chekpoint last.ckpt", "There is no option --chekpoint. Did you mean '--checkpoint'?"),
+        ("export --ckpt_path last.ckpt", "There is no option --ckpt_path."),
         ("verify --opset 18", "There is no option --opset."),
         ("export --checkpoint", "argument --checkpoint: expected one argument"),
         ("export '--dynamic={x: [0}'", "is not a list or a dict in YAML or JSON"),
@@ -32,10 +33,8 @@ def test_wrong_usage_gets_one_line(capsys, line, sentence):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        (
-            "--ckpt_path a --output b.onnx --check-inputs m.f",
-            {"checkpoint": "a", "path": "b.onnx", "check_inputs": "m.f"},
-        ),
+        ("--check_inputs m.f", {"check_inputs": "m.f"}),
+        ("--validate run", {"validate": True, "locations": ["run"]}),
         ("-o [a.onnx,b.pt2] --tolerance 1e-3", {"path": ["a.onnx", "b.pt2"], "tolerance": "1e-3"}),
         ("-o [1]run/a.onnx --method=null", {"path": "[1]run/a.onnx", "method": None}),
         ("--dynamic.x=[0] --dynamic.y [0,1] run", {"dynamic": {"x": [0], "y": [0, 1]}, "locations": ["run"]}),
@@ -50,7 +49,7 @@ def test_values_as_people_type_them(line, expected):
 
 def test_every_export_setting_is_an_option():
     settings = {field.name for field in dataclasses.fields(ExportSettings)}
-    assert parser._SETTINGS.keys() == settings - {"weights"} | {"inputs"}
+    assert parser._SETTINGS.keys() == settings - {"weights"} | {"inputs", "validate"}
 
 
 @pytest.mark.parametrize("command", ["export", "verify", "doctor"])

@@ -92,18 +92,22 @@ def test_verify_takes_the_checkpoint_and_the_method_from_the_report(command):
     assert "epoch=2.ckpt, which the run no longer has" in command("verify", "out/part.pt2", RUN)["error"]
 
 
-@pytest.mark.parametrize("script", ["missing", "unguarded", "ambiguous"])
-def test_classes_that_cannot_be_told_are_asked_for_at_once(command, script):
-    path = Path("train_for_cli.py")
-    if script == "missing":
-        path.unlink()
-    elif script == "unguarded":  # importing it would train
-        path.write_text(SCRIPT.replace('__name__ == "__main__"', "True").replace("project.Data", "Model"))
-    else:
-        Path("another.py").write_text("from others import A, B\nLightningCLI(A, B)")
-    error = command("export", RUN)["error"]
-    assert "--model" in error
-    assert "--data" in error
+def test_a_script_that_is_not_at_hand_is_named(command):
+    Path("train_for_cli.py").rename("elsewhere.py")
+    assert "Run from the folder of the training script" in command("export", RUN)["error"]
+
+
+@pytest.mark.parametrize("lack", ["callback", "guard"])
+def test_classes_that_no_run_recorded_are_asked_for(command, monkeypatch, lack):
+    """Importing a script without a guard would train again."""
+    Path("second.py").write_text(SCRIPT.replace('__name__ == "__main__"', "True") if lack == "guard" else SCRIPT)
+    Path("given.yaml").write_text(TRAINER % "." if lack == "guard" else TRAINER.rpartition("    - ")[0])
+    monkeypatch.setattr("sys.argv", ["second.py", "fit", "--config=given.yaml", "--seed_everything=0"])
+    runpy.run_path("second.py", run_name="__main__")
+    assert "--model my_package.MyModel" in command("export", "lightning_logs/version_1")["error"]
+    classes = ["--model=train_for_cli.Model", "--data=tests.cli.project.Data"]
+    assert command("export", "lightning_logs/version_1", *classes, "-o=m.pt2")["passed"]
+    assert not Path("lightning_logs/version_2").exists()
 
 
 def test_what_cannot_be_found_is_named(command):

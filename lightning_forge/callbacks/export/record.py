@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -27,6 +28,7 @@ class RunRecord:
         classes: The import paths of the "model" and the "data" module.
         trainer: The Trainer's arguments that bear on validation.
         exports: The arguments of each `Export`, with files by name alone. "lost" names those that JSON cannot hold.
+        seed: That of `seed_everything`, for random tensors that no checkpoint holds.
     """
 
     run: str = ""
@@ -35,6 +37,7 @@ class RunRecord:
     classes: dict[str, str | None] = dataclasses.field(default_factory=dict)
     trainer: dict[str, Any] = dataclasses.field(default_factory=dict)
     exports: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    seed: int | None = None
 
     @classmethod
     def of(cls, trainer: Any, run: str, folder: str, tasks: Sequence[ExportTask]) -> Self:
@@ -42,7 +45,10 @@ class RunRecord:
         module, data = trainer.lightning_module, trainer.datamodule
         classes = {"model": import_path(type(module))} | ({} if data is None else {"data": import_path(type(data))})
         arguments = storable({name: getattr(trainer, name) for name in TRAINER_ARGUMENTS})
-        return cls(run, folder_key(folder), script_name(), classes, arguments, [_stored(x, module) for x in tasks])
+        exports, seed = [_stored(task, module) for task in tasks], os.environ.get("PL_GLOBAL_SEED", "")
+        return cls(
+            run, folder_key(folder), script_name(), classes, arguments, exports, int(seed) if seed.isdigit() else None
+        )
 
     @classmethod
     def parse(cls, text: str | None) -> Self:

@@ -6,7 +6,6 @@ import difflib
 import logging
 import math
 import tempfile
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from torch import nn
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
-from lightning_forge.callbacks._lightning import overrides, run_alone, whole_validation_loaders
+from lightning_forge.callbacks._lightning import overrides, quiet, run_alone, whole_validation_loaders
 from lightning_forge.callbacks.export import inert
 from lightning_forge.callbacks.export.sampling import generators_in, own_loaders
 from lightning_forge.callbacks.export.substitution import DISTORTIONS, Distortion, Substitute
@@ -199,7 +198,7 @@ class Validation:
             if device != real.strategy.root_device:  # where its fused kernels do not run
                 stack.enter_context(portable_layers(module, self._swaps))
             stack.enter_context(rewound([device], generators_in(_flat(self._loaders))))
-            stack.enter_context(_quiet())
+            stack.enter_context(quiet())
             stack.enter_context(replica.guard)
             _make_independent(module)
             stand_in: Any = module._trainer
@@ -302,14 +301,3 @@ def _is_close(held: Any, metric: float) -> bool:
 
 def _flat(loaders: Any) -> list[Any]:
     return list(pl.utilities.CombinedLoader(getattr(loaders, "iterables", loaders)).flattened)
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence a second Trainer's greeting and advice, which the user has had from the first."""
-    with contextlib.ExitStack() as stack:
-        for package in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric", "pytorch_lightning")):
-            stack.callback(package.setLevel, package.level)
-            package.setLevel(logging.WARNING)
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        yield

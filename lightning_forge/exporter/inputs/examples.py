@@ -120,7 +120,7 @@ def _examples(
                 f"{_described(interface)}. Give examples with the same tensors, of the same rank and kind."
             )
         checked.append({name: other.tensors[name] for name in interface.names})
-    if given is None and (flags := _flags(interface)):
+    if given is None and (flags := _flags(interface, observed.varying)):
         notes.note(f"The file is fixed to these flags, as the step passed them: {listing(flags, 4)}.")
     fitting = [call for call in real if call is not interface and _has_inputs(call, interface)]
     evaluated = sum(call in real[: len(observed.calls)] for call in fitting) * observed.is_evaluation
@@ -128,15 +128,16 @@ def _examples(
     return Examples(interface, others, checked, given is None, evaluated)
 
 
-def _flags(interface: Interface) -> list[str]:
-    """Name the constants that a step passed. Strings, and numbers inside a container, may be data."""
+def _flags(interface: Interface, varying: frozenset[str]) -> list[str]:
+    """Name the constants that a step passed. Strings, and numbers that vary or are in a container, may be data."""
     passed = {
         name: value for name, value in interface.constants().items() if name.startswith(tuple(interface.arguments))
     }
     return [
         f"`{name}={value}`"
         for name, value in passed.items()
-        if isinstance(value, bool | enum.Enum) or (name in interface.arguments and isinstance(value, int | float))
+        if isinstance(value, bool | enum.Enum)
+        or (name in interface.arguments.keys() - varying and isinstance(value, int | float))
     ]
 
 

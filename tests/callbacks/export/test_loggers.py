@@ -1,14 +1,16 @@
 """What an export sends to the Trainer's loggers. MLflow and W&B run in their local modes, where they are installed."""
 
 import csv
+import functools
+from pathlib import Path
 
 import pytest
-import torch
-from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, WandbLogger
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import CSVLogger, Logger, MLFlowLogger, WandbLogger
 
-from lightning_forge import Export, ForgeWarning
+from lightning_forge import Export, ExportError, ForgeWarning
 from tests.callbacks.export.test_validation import Validated
-from tests.callbacks.export_models import Classifier, loader
+from tests.callbacks.export_models import Branching, Classifier, assert_file_matches, loader
 from tests.helpers import make_trainer
 
 
@@ -38,34 +40,100 @@ def test_a_logger_that_raises_costs_no_file():
     assert export.reports[0].passed
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::Warning:mlflow")
-def test_mlflow_gets_the_file_and_its_report(tmp_path, monkeypatch):
+def tracked_fit(logger):
+    """Fit without a path, and return the model and its file, which is beside the run's checkpoints."""
+    trainer = make_trainer(
+        export := Export(preflight=False), logger=logger, enable_checkpointing=True, log_every_n_steps=1
+    )
+    trainer.fit(model := Classifier(), loader())
+    file = Path(export.reports[0].path)
+    assert file.parent.samefile(Path(trainer.checkpoint_callback.dirpath).parent)
+    return model.eval(), file
+
+
+class Tracker(Logger):
+    save_dir, name, version = ".", "project", None
+    log_metrics = log_hyperparams = staticmethod(lambda *args, **kwargs: None)
+
+    def __init__(self, version):
+        self.version, self.statuses = version, []
+
+    def finalize(self, status):
+        self.statuses.append(status)
+
+
+@pytest.mark.heavy
+def test_runs_that_share_a_save_dir_keep_their_own_files():
+    for model, file in [tracked_fit(Tracker(version)) for version in ("first", 2)]:
+        assert_file_matches(file, model)
+
+
+def test_after_failed_exports_everyone_tears_down_and_the_loggers_finish_well():
+    ended, logger = [], Tracker("run")
+
+    class Model(Branching):
+        def teardown(self, stage):
+            ended.append("module")
+
+    later = LambdaCallback(teardown=lambda *args, **kwargs: ended.append("callback"))
+    exports = [Export(name, preflight=False) for name in ("a.pt", "b.pt")]
+    trainer = make_trainer(*exports, later, logger=logger, log_every_n_steps=1)
+    with pytest.raises(ExportError, match=r"Nothing was written to a.pt") as raised:
+        trainer.fit(Model(), loader())
+    assert "b.pt" in raised.value.__notes__[0]
+    assert (ended, logger.statuses) == (["callback", "module"], ["success"])
+    assert "finalize" not in vars(logger)
+    assert "describe" not in vars(trainer.profiler)
+
+
+@pytest.fixture
+def mlflow_logger(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     pytest.importorskip("mlflow")
-    logger, model = MLFlowLogger(tracking_uri=(tmp_path / "mlruns").as_uri()), Classifier()
-    make_trainer(Export("m.pt", preflight=False), logger=logger, log_every_n_steps=1).fit(model, loader())
-    client, run = logger.experiment, logger.run_id
-    assert {file.path for file in client.list_artifacts(run, "export")} == {"export/m.pt", "export/m.pt.json"}
-    assert client.get_run(run).data.metrics["export/m.pt/max_error"] < 1e-4
-    x = torch.randn(3, 6)
-    torch.testing.assert_close(torch.jit.load(client.download_artifacts(run, "export/m.pt"))(x), model.eval()(x))
+    return functools.partial(MLFlowLogger, tracking_uri=f"file:{tmp_path / 'mlruns'}")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::Warning:mlflow")
+def test_mlflow_keeps_runs_apart_and_gets_the_files_if_log_model_allows(mlflow_logger):
+    loggers = [mlflow_logger(log_model=True), mlflow_logger()]
+    for model, file in [tracked_fit(logger) for logger in loggers]:
+        assert_file_matches(file, model)
+    client, (first, second) = loggers[0].experiment, (logger.run_id for logger in loggers)
+    assert {file.path for file in client.list_artifacts(first, "export")} == {
+        "export/model.onnx",
+        "export/model.onnx.json",
+    }
+    assert client.list_artifacts(second) == []
+    assert client.get_run(second).data.metrics["export/model.onnx/max_error"] < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::Warning:mlflow")
+def test_a_failed_export_does_not_fail_the_mlflow_run(mlflow_logger):
+    trainer = make_trainer(Export("m.pt", preflight=False), logger=(logger := mlflow_logger()), log_every_n_steps=1)
+    with pytest.raises(ExportError):
+        trainer.fit(Branching(), loader())
+    assert logger.experiment.get_run(logger.run_id).info.status == "FINISHED"
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::Warning:wandb")
-def test_wandb_gets_the_file_and_its_report(tmp_path, monkeypatch):
+def test_wandb_keeps_runs_apart_and_gets_the_files_if_log_model_allows(tmp_path, monkeypatch):
     for folder in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{folder}_DIR", str(tmp_path / folder))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    wandb = pytest.importorskip("wandb")
-    logger = WandbLogger(offline=True, save_dir=tmp_path)
+    wandb, runs = pytest.importorskip("wandb"), []
     try:
-        make_trainer(Export("m.pt", preflight=False), logger=logger, log_every_n_steps=1).fit(Classifier(), loader())
+        for log_model in (True, False):
+            runs.append(tracked_fit(WandbLogger(save_dir=tmp_path, log_model=log_model)))
+            wandb.finish()
     finally:
         wandb.teardown()
     staged = {file.read_bytes() for file in (tmp_path / "DATA").rglob("*") if file.is_file()}
-    assert staged == {(tmp_path / name).read_bytes() for name in ("m.pt", "m.pt.json")}
-    assert b"export/m.pt/size_mb" in next(tmp_path.glob("wandb/offline-*/*.wandb")).read_bytes()
+    for (model, file), is_sent in zip(runs, (True, False), strict=True):
+        assert_file_matches(file, model)
+        assert [each.read_bytes() in staged for each in file.parent.glob("model.onnx*")] == [is_sent] * 2
+    assert all(b"export/model.onnx/size_mb" in log.read_bytes() for log in tmp_path.glob("wandb/offline-*/*.wandb"))

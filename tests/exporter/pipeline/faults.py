@@ -65,7 +65,7 @@ def kills():
     assert verify_export(NEW, "m.onnx", rows()).passed
     assert ExportReport.load("m.onnx").sha256 != checksum("m.onnx")
     assert list(Path().glob(".*.partial"))
-    export_model(NEW, "m.pt", rows())
+    export_model(NEW, "m.onnx", rows())
     assert not list(Path().glob(".*"))
 
 

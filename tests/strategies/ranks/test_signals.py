@@ -8,10 +8,14 @@ from unittest import mock
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_forge import Compile, Export, ForgeModelParallelStrategy
+from tests.callbacks.export.test_validation import Validated
+from tests.callbacks.export_models import loader
+from tests.helpers import make_trainer
 from tests.strategies import models
 from tests.strategies.runs import fit
 
@@ -102,6 +106,69 @@ def sharded_into_one_file():
 def test_slurm_requeues_a_sharded_run_from_the_preflight(two_ranks, assert_requeued_whole):
     two_ranks.run(fit_under_slurm, sharded_into_one_file, Export("model.pt2"), Requeued)
     assert_requeued_whole()
+
+
+class SignalledAtTheEnd(Signalled):
+    has_trained = False
+
+    def on_train_end(self):
+        self.has_trained = True
+
+    def is_due(self):
+        return self.has_trained
+
+
+class RequeuedAtTheEnd(SignalledAtTheEnd):
+    number = signal.SIGUSR1
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "forge_fsdp2"])
+def test_sigterm_during_the_final_export_leaves_the_weights(two_ranks, strategy):
+    export = Export("model.pt2", preflight=False)
+    assert two_ranks.run(ends_by_sigterm, strategy, export, SignalledAtTheEnd) == [True, True]
+    assert len(list(Path().glob("before-export-*.ckpt"))) == 1
+    assert not list(Path().glob("*model.pt2*")) + list(Path().glob(".export-*"))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", sharded_into_one_file])
+@pytest.mark.usefixtures("assert_requeued_whole")
+def test_slurm_requeues_from_the_final_export_which_then_goes_on(two_ranks, strategy):
+    two_ranks.run(fit_under_slurm, strategy, Export("model.pt2", preflight=False), RequeuedAtTheEnd)
+    assert Path("requeued").read_text() == "requeue 7\n"
+    saved = torch.load("hpc_ckpt_1.ckpt", weights_only=True)
+    torch.manual_seed(0)  # for its unsaved buffer
+    (model := models.BuiltInInit()).load_state_dict(saved["state_dict"])
+    assert saved["global_step"] > 0
+    torch.testing.assert_close(
+        torch.export.load("model.pt2").module()(models.TOKENS[0]), model.eval().net(models.TOKENS[0])
+    )
+    assert not list(Path().glob("before-export-*"))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("in_validation", [False, True])
+def test_ctrl_c_during_the_final_export_ends_the_run_as_in_training(in_validation):
+    class Interrupted(Validated):
+        def forward(self, x):
+            is_validating = self.trainer.state.fn == "validate"
+            if Path("trained").exists() and is_validating == in_validation:
+                signal.raise_signal(signal.SIGINT)
+            return super().forward(x)
+
+        def on_train_end(self):
+            Path("trained").touch()
+
+    seen = []
+    watcher = LambdaCallback(on_exception=lambda trainer, module, error: seen.append(type(error)))
+    trainer = make_trainer(Export("m.pt", validate=True, preflight=False), watcher)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(SystemExit, match="1"):
+            trainer.fit(Interrupted(), loader())
+    finally:
+        after = signal.signal(signal.SIGINT, before)
+    assert (seen, after) == ([KeyboardInterrupt], signal.default_int_handler)
+    assert [path.suffix for path in Path().iterdir() if path.name != "trained"] == [".ckpt"]
 
 
 def signal_this_rank(number):

@@ -8,12 +8,12 @@ from lightning_forge.exporter.formats.base import Artifact
 from lightning_forge.exporter.formats.onnx import legacy, program, storage, translation
 from lightning_forge.exporter.formats.onnx.divergence import first_divergence
 from lightning_forge.exporter.formats.onnx.storage import inspect
-from lightning_forge.exporter.runtimes.onnx_runtime import device_problem, load
+from lightning_forge.exporter.runtimes.onnx_runtime import device_problem, installed_wheels, load
 from lightning_forge.exporter.tracing import torch_export
 from lightning_forge.exporter.tracing.base import Traced
 from lightning_forge.exporter.tracing.constraints import ShapeConstraint
 
-__all__ = ["TRACERS", "convert", "device_problem", "first_divergence", "inspect", "load", "write"]
+__all__ = ["TRACERS", "convert", "device_problem", "first_divergence", "inspect", "installed_wheels", "load", "write"]
 
 TRACERS = (torch_export.NON_STRICT, torch_export.STRICT, legacy.TRACER)
 

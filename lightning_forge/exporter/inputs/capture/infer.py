@@ -163,6 +163,8 @@ def _observed(
     others = [call for sample in recorded for call in sample.calls_of(where)]
     if not is_needed and (inputs is not None or not is_evaluation):  # the user's example decides the form
         return Observed(others=[*calls, *others])
+    first, *rest = (Interface(target, call) for call in calls)
+    varying = frozenset(name for other in rest for name in forms.differences(first, other))
     try:
         calls = forms.in_one_form(reference, target, without_labels(reference, target, calls))
     except forms.VaryingArgumentError as error:
@@ -171,7 +173,7 @@ def _observed(
             raise
         calls = forms.in_one_form(reference, target, without_labels(reference, target, plainest))
         notes.warn(f"The file has the form of the call with the fewest arguments in `training_step`. {error}")
-    return Observed(calls, is_evaluation, others)
+    return Observed(calls, is_evaluation, others, varying)
 
 
 def _note_prediction(steps: _Steps, target: Target) -> None:

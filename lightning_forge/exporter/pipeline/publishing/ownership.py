@@ -28,7 +28,7 @@ class FileInTheWayError(ExportError):
     """An export would replace a file that is not its to replace."""
 
 
-class Destination:
+class Place:
     """The place of one exported file, and what is there now.
 
     Attributes:
@@ -49,9 +49,11 @@ class Destination:
 
     def checksum(self, file: str) -> str | None:
         """Return the SHA-256 of a file, or None if there is none, or it is empty."""
-        if not self.filesystem.isfile(file) or not self.filesystem.size(file):
+        try:
+            info = self.filesystem.info(file)
+        except (FileNotFoundError, NotADirectoryError):
             return None
-        return _checksum(self.filesystem, file, self.filesystem.ukey(file))
+        return _checksum(self.filesystem, file, repr(info)) if info["type"] == "file" and info["size"] else None
 
     def vouched_for(self) -> set[str]:
         """Return the checksums of the files that exports have written here."""
@@ -76,10 +78,11 @@ class Destination:
         known = {None, *self.vouched_for()}
         if self.earlier is None and self.checksum(self.target + REPORT_SUFFIX):
             raise self._in_the_way(self.path + REPORT_SUFFIX, "is not an export report that this version can read")
-        if (self.earlier or len(known) > 1) and self.checksum(self.target) not in known:
-            raise self._in_the_way(self.path, "has been changed or replaced since it was exported")
         if self.checksum(self.target) not in known:
-            raise self._in_the_way(self.path, "has no export report, so it may be a checkpoint or another tool's file")
+            foreign = "has no export report, so it may be a checkpoint or another tool's file"
+            raise self._in_the_way(
+                self.path, "has been changed or replaced since its export" if self.earlier else foreign
+            )
         for name, new in side_files.items():
             found = self.checksum(self.beside(name))
             if found in known or found == new or self._is_of_a_neighbour(found):
@@ -112,7 +115,7 @@ class Destination:
 def check_replaceable(path: str, side_files: Mapping[str, str | None]) -> None:
     """Raise `ExportError` if an export to `path` would replace a file that no export wrote, or that was edited."""
     with writing(path), folder_lock(posixpath.dirname(located(path)[1])):
-        Destination(path).check(side_files)
+        Place(path).check(side_files)
 
 
 @functools.lru_cache(maxsize=64)

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 
 from lightning_forge.common.files import duplicate, is_local, located, move, remove_if_possible
 from lightning_forge.errors import ExportError, safe_cause
-from lightning_forge.exporter.pipeline.publishing.ownership import Destination
+from lightning_forge.exporter.pipeline.publishing.ownership import Place
 from lightning_forge.exporter.pipeline.publishing.staging import Stage, folder_lock, writing
 from lightning_forge.exporter.report import REPORT_SUFFIX, ExportReport
 
@@ -24,20 +24,20 @@ from lightning_forge.exporter.report import REPORT_SUFFIX, ExportReport
 class _File:
     """A file that waits at `source`, on the filesystem of its `target`."""
 
-    destination: Destination
+    place: Place
     source: str
     target: str
 
     @property
     def is_report(self) -> bool:
-        return self.target == self.destination.target + REPORT_SUFFIX
+        return self.target == self.place.target + REPORT_SUFFIX
 
     def put_in_place(self) -> None:
-        move(self.destination.filesystem, self.source, self.target)
+        move(self.place.filesystem, self.source, self.target)
 
     def remove(self) -> None:
-        if self.destination.filesystem.exists(self.target):
-            self.destination.filesystem.rm_file(self.target)
+        if self.place.filesystem.exists(self.target):
+            self.place.filesystem.rm_file(self.target)
 
 
 @dataclasses.dataclass
@@ -47,9 +47,9 @@ class _Plan:
     new: list[_File] = dataclasses.field(default_factory=list)
     data: list[_File] = dataclasses.field(default_factory=list)
     old: list[_File] = dataclasses.field(default_factory=list)
-    leftovers: list[tuple[Destination, str]] = dataclasses.field(default_factory=list)
+    leftovers: list[tuple[Place, str]] = dataclasses.field(default_factory=list)
 
-    def add(self, place: Destination, report: ExportReport, sources: Mapping[str, str]) -> None:
+    def add(self, place: Place, report: ExportReport, sources: Mapping[str, str]) -> None:
         name = posixpath.basename(place.target)
         own = [_File(place, sources[x], place.beside(x)) for x in (name, name + REPORT_SUFFIX, *report.side_files)]
         self.new += own
@@ -60,7 +60,7 @@ class _Plan:
         stale = [file for file in place.own_data() if posixpath.basename(file) not in report.external_data]
         of_killed_export = [place.beside(f".{posixpath.basename(file.target)}.earlier") for file in own]
         self.leftovers += [(place, file) for file in (*stale, *of_killed_export, place.journal)]
-        self.leftovers += [(place, file.source) for file in self.old if file.destination is place]
+        self.leftovers += [(place, file.source) for file in self.old if file.place is place]
 
 
 def publish(drafts: Sequence[tuple[Stage, ExportReport]]) -> None:
@@ -71,16 +71,16 @@ def publish(drafts: Sequence[tuple[Stage, ExportReport]]) -> None:
             stack.enter_context(folder_lock(folder))
         plan, undo = _Plan(), stack.enter_context(contextlib.ExitStack())
         for (stage, report), files in zip(drafts, sources, strict=True):
-            (place := Destination(stage.path)).check(report.side_checksums)
+            (place := Place(stage.path)).check(report.side_checksums)
             plan.add(place, report, files)
             _write_journal(place, report, undo)
         for file in plan.old:
-            undo.callback(remove_if_possible, file.destination.filesystem, file.source)
-            remove_if_possible(file.destination.filesystem, file.source)
-            duplicate(file.destination.filesystem, file.target, file.source)
+            undo.callback(remove_if_possible, file.place.filesystem, file.source)
+            remove_if_possible(file.place.filesystem, file.source)
+            duplicate(file.place.filesystem, file.target, file.source)
         for file in plan.data:
-            if not file.destination.filesystem.exists(file.target):
-                undo.callback(remove_if_possible, file.destination.filesystem, file.target)
+            if not file.place.filesystem.exists(file.target):
+                undo.callback(remove_if_possible, file.place.filesystem, file.target)
             file.put_in_place()
         once_back = undo.pop_all()  # until then, the copies, the journal and the data are needed
         try:
@@ -110,7 +110,7 @@ def _switch_back(old: Sequence[_File], new: Sequence[_File]) -> None:
         _switch(old, new)
     except Exception as error:
         raise ExportError(
-            f"Publishing {new[0].destination.path} was cut short, and could not be undone: {error}. Some files of the "
+            f"Publishing {new[0].place.path} was cut short, and could not be undone: {error}. Some files of the "
             "export may be missing, and no old one stands beside a new one. Export again."
             + (" The old ones are in that folder as `.<name>.earlier`." if old else "")
         ) from safe_cause(error)
@@ -135,7 +135,7 @@ def _uploaded(stage: Stage, report: ExportReport, cleanup: contextlib.ExitStack)
     return files
 
 
-def _write_journal(place: Destination, report: ExportReport, undo: contextlib.ExitStack) -> None:
+def _write_journal(place: Place, report: ExportReport, undo: contextlib.ExitStack) -> None:
     checksums = {*place.vouched_for(), report.sha256, *report.side_checksums.values()}
     if not place.filesystem.exists(place.journal):  # one that a killed export left is still needed
         undo.callback(remove_if_possible, place.filesystem, place.journal)
