@@ -18,7 +18,7 @@ from typing import Self
 
 import torch
 
-from lightning_forge.errors import ForgeWarning, without_secrets
+from lightning_forge.errors import ForgeError, ForgeWarning, without_secrets
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _MACHINERY = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
@@ -143,7 +143,7 @@ def summary(error: BaseException) -> str:
 def without_data(error: BaseException) -> str:
     """Like `summary`, for a report. The model's own message may quote its input, so only its fixed words are kept."""
     cause = causes(error)[-1]
-    if (last := cause.__traceback__) is None:
+    if (last := cause.__traceback__) is None or isinstance(cause, ForgeError):
         return summary(cause)
     while last.tb_next is not None:
         last = last.tb_next

@@ -131,6 +131,14 @@ def test_disabled_does_nothing():
     assert not Compile.from_config({"compile": {"backend": "eager"}}).settings.enabled
 
 
+def test_a_config_file_may_have_up_to_eight_mebibytes(tmp_path):
+    (file := tmp_path / "config.json").write_text('{"compile": {"enabled": true}}'.ljust(8 << 20))
+    assert Compile.from_config(file).settings.enabled
+    file.write_text(file.read_text() + " ")
+    with pytest.raises(ValueError, match="larger than 8 MiB"):
+        Compile.from_config(file)
+
+
 def test_two_callbacks_are_refused():
     with pytest.raises(CompileError, match="more than one"):
         fit(Classifier(), Compile(backend="eager"), Compile(backend="eager"))

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def comparable(report):
     metrics = {name: [round(value, 4) for value in pair] for name, pair in report["metrics"].items()}
     if report["quantization"]:  # which is calibrated on other batches
         metrics = {name: pair[0] for name, pair in metrics.items()}
-    notes = [note for note in report["notes"] if "not faster" not in note]
+    notes = [re.sub(r"\d[\d.e+-]*", "N", note) for note in report["notes"] if "not faster" not in note]
     kept = {key: x for key, x in report.items() if key not in left_out}
     return kept | {"metadata": metadata, "metrics": metrics, "notes": notes}
 
@@ -83,14 +84,14 @@ def test_a_run_is_exported_both_ways(command, settings, how):
 
 
 def test_a_limit_that_the_callback_missed_stops_the_command_too(command):
-    export = Export(quantize="int8", validate={"val_loss": 0}, preflight=False)
+    export = Export(f"{RUN}/m.pt", dtype="bfloat16", validate={"val_loss": 0}, preflight=False)
     with pytest.raises(ExportError, match="allows a change of 0") as raised:
         fit_in_python(project.Scored(), export, ModelCheckpoint(monitor="order"))
     (recovery,) = Path(RUN).glob("before-export-*")
     assert recovery.name in str(raised.value)
     for arguments in ([RUN], ["--checkpoint", str(recovery)], [RUN, "--checkpoint=best"]):
         assert "allows a change of 0" in command("export", *arguments)["error"]
-    assert not list(Path().rglob("*.onnx"))
+    assert not list(Path().rglob("m.pt"))
     (report,) = command("export", RUN, "--checkpoint=best", "--validate=false")["reports"]
     assert report["metadata"]["epoch"] == "0"
 

@@ -85,6 +85,7 @@ class ExportRun:
         self.strategy = StrategyAdapter(trainer.strategy)
         self.folder = folder_of_run(trainer)
         self.paths = task.paths or (posixpath.join(self.folder, DEFAULT_FILE),)
+        self._is_dry_run = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
         self._recovery = RecoveryCheckpoint(trainer, self.folder, record)
         self.undo = contextlib.ExitStack()  # for what the callback puts on the module
         self.preparation = Preparation(trainer, self.undo, is_sharded=self.strategy.is_sharded)
@@ -102,7 +103,7 @@ class ExportRun:
         """Raise unless the run has the best checkpoint and the validation loop that the export needs."""
         if self.task.limits is not None:
             require_validation(self.trainer)
-        if self.task.best and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if self.task.best and not self._is_dry_run:
             self._best_keeper()
 
     def check_nothing_is_lost(self) -> None:
@@ -117,7 +118,8 @@ class ExportRun:
             except Exception:  # which `check_files` reports, unless the preflight is off
                 logger.debug("The folder of the export cannot be read yet.", exc_info=True)
 
-        self.strategy.on_rank_zero(check)
+        if not self._is_dry_run:
+            self.strategy.on_rank_zero(check)
 
     def check_files(self) -> None:
         """Raise if a package, a writable folder or the checkpoint to export is missing."""
@@ -162,7 +164,7 @@ class ExportRun:
         recorded = {sample.step for sample in run.samples if sample.counts}
         is_partial = not recorded or (VALIDATION not in recorded and len(run.steps) > 1)
         if isinstance(error, FileInTheWayError):
-            return None
+            return Preflight((str(error),), ()) if self._is_dry_run else None
         if isinstance(error, ExampleError) and (unfitted := _not_fitted(plain, error)) is not None:
             return unfitted
         if isinstance(error, StepError) and (is_partial or self.strategy.is_sharded):

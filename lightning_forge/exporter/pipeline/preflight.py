@@ -55,7 +55,7 @@ def check_destination(paths: Sequence[str], settings: ExportSettings) -> None:
             wanted.refuse_if_required(problem)
 
 
-def run_preflight(request: ExportRequest, recovery_folders: Sequence[str]) -> Preflight:
+def run_preflight(request: ExportRequest, recovery_folders: Sequence[str] = ()) -> Preflight:
     """Try the export with the model's present weights, and publish nothing.
 
     A model that is large, or whose weights are meta tensors, is only traced. The first of `recovery_folders` that has

@@ -48,10 +48,10 @@ def check_room(
         folder = _existing(os.path.dirname(resolve(path)[1]) if is_local(path) else tempfile.gettempdir())
         needed[disk := os.stat(folder).st_dev] += sum(files)
         if needed[disk] > (free := shutil.disk_usage(folder).free):
-            recovery = ", with the recovery checkpoint" if disk == recovery_disk else ""
+            recovery = ", with the recovery checkpoint," if disk == recovery_disk else ""
             raise ExportError(
-                f"The export will need about {needed[disk] / 1e9:.3g} GB in {folder}{recovery}, and {free / 1e9:.3g} "
-                "GB are free. Make room, or choose another `path`."
+                f"The export will need about {needed[disk] / 1e9:.3g} GB{recovery} in {folder}, which has "
+                f"{free / 1e9:.3g} GB free. Make room, or choose another `path`."
             )
 
 

@@ -7,7 +7,9 @@ import errno
 import os
 import random
 import re
+import shutil
 import signal
+import types
 
 import lightning.pytorch as pl
 import numpy as np
@@ -27,6 +29,7 @@ from tests.callbacks.export_models import (
     assert_file_matches,
     loader,
 )
+from tests.exporter.models import files_in
 from tests.helpers import make_trainer, run_python
 
 
@@ -333,11 +336,24 @@ def test_a_full_disk_leaves_the_earlier_file_and_says_that_the_weights_are_in_me
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    (tmp_path / "m.pt2").write_text("earlier")
+    export_model(Classifier(), "m.pt2", torch.randn(3, 6))
+    before = files_in(tmp_path)
     filler = LambdaCallback(on_train_end=lambda *arguments: monkeypatch.setattr(os, "fsync", full))
     with pytest.raises(ExportError, match=r"(?s)No space left.*only in memory"):
         make_trainer(Export("m.pt2", preflight=False), filler).fit(Classifier(), loader())
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("m.pt2", "earlier")]
+    assert files_in(tmp_path) == before
+
+
+@pytest.mark.heavy
+def test_the_preflight_counts_the_recovery_checkpoint(monkeypatch):
+    def fit(free):
+        monkeypatch.setattr(shutil, "disk_usage", lambda folder: types.SimpleNamespace(free=free))
+        make_trainer(Export("m.pt")).fit(Classifier(1000), loader())
+
+    size = sum(tensor.nbytes for tensor in Classifier(1000).state_dict().values())
+    with pytest.raises(ExportError, match=r"(?s)with the recovery checkpoint.*before the first optimizer step"):
+        fit(size * 1.9)
+    fit(size * 2.1)
 
 
 @pytest.mark.heavy
@@ -391,9 +407,9 @@ make_trainer(Export("m.pt2", preflight=False)).fit(Killed(), loader())
 @pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGTERM], ids=lambda each: each.name)
 @pytest.mark.heavy
 def test_a_kill_during_the_export_leaves_the_weights_and_the_earlier_file(kill, tmp_path):
-    (tmp_path / "m.pt2").write_text("earlier")
+    export_model(earlier := Classifier().eval(), "m.pt2", torch.randn(3, 6))
     # Not a fork: a CUDA build of torch refuses a backward pass in one.
-    assert run_python("-c", KILLED, int(kill), check=False).returncode == -kill
+    assert run_python("-c", KILLED, int(kill), check=False).returncode == (0 if kill == signal.SIGTERM else -kill)
     (saved,) = tmp_path.glob("*.ckpt")
     assert Classifier.load_from_checkpoint(saved).net[1].num_batches_tracked == 4
-    assert (tmp_path / "m.pt2").read_text() == "earlier"
+    assert_file_matches("m.pt2", earlier)

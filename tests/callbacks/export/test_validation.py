@@ -93,7 +93,8 @@ def test_the_second_trainer_leaves_the_signal_handlers_alone():
 
     handlers = []
     make_trainer(Export("m.pt", validate=True, preflight=False)).fit(Watching(), loader())
-    assert set(handlers[1:]) == {signal.getsignal(signal.SIGTERM)} != {handlers[0]}
+    assert len(set(handlers[1:])) == 1  # that of the export, in each of its validations
+    assert signal.getsignal(signal.SIGTERM) not in handlers
 
 
 def test_forward_hooks_and_the_data_module_s_hooks_apply_once():

@@ -52,9 +52,12 @@ def test_the_first_tracer_whose_file_passes_is_kept_and_named(monkeypatch):
     ["[" * 200_000 + "]" * 200_000, " " * (17 << 20), "[]", json.dumps({"format_version": "x" * 9999}), "\0"],
     ids=["nested", "oversized", "a list", "a long value", "binary"],
 )
-def test_a_damaged_report_gets_a_short_error_and_blocks_no_new_export(content):
+def test_a_damaged_report_gets_a_short_error_and_is_kept(content):
     Path("m.pt.json").write_text(content)
     with pytest.raises(ExportError, match="Could not read the export report") as caught:
         ExportReport.load("m.pt")
     assert len(str(caught.value)) < 300
+    with pytest.raises(ExportError, match="Move or delete that file"):
+        export_model(mlp(), "m.pt", rows())
+    Path("m.pt.json").unlink()
     assert export_model(mlp(), "m.pt", rows()) == ExportReport.load("m.pt")
