@@ -105,6 +105,12 @@ class _Command:
         """Write each callback's files."""
         with _as_forge_error():
             planned = [tasks.task_of(each, self._given) for each in callbacks]
+        files = [absolute(path) for task in planned for path in output_paths(task.paths, task.settings)]
+        if shared := [name_of(file) for file in files if files.count(file) > 1]:
+            raise ForgeError(
+                f"Several of the run's Export callbacks write a {shared[0]}, and its checkpoints do not hold their "
+                "folders. Export one at a time, with that callback's path as --path."
+            )
         for task in planned:  # before the model is built, which may take minutes
             check_packages(task.paths, task.settings)
             check_destination(task.paths, task.settings)

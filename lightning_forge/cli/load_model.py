@@ -6,7 +6,7 @@ import inspect
 import logging
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import lightning.pytorch as pl
@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from lightning_forge.callbacks._lightning import attach_data, overrides, quiet
+from lightning_forge.callbacks.export.construction import fingerprint
 from lightning_forge.callbacks.export.record import TRAINER_ARGUMENTS, RunRecord
 from lightning_forge.callbacks.export.sampling import Sampler
 from lightning_forge.callbacks.export.task import ExportTask, progress_in
@@ -121,6 +122,8 @@ class SavedRun:
         try:
             if self._trainer is None:
                 self._set_up(module)
+            if self._data_error is not None:  # the model's own loaders are not what the run used
+                return None, self._data_error
             sampler = Sampler(self._trainer, task.settings)
             for step, hook in _LOADERS.items():
                 owners = [owner for owner in (self._trainer.datamodule, module) if overrides(owner, hook)]
@@ -129,7 +132,7 @@ class SavedRun:
                     sampler.draw(step, getattr(owners[0], hook)())
         except Exception as error:
             return None, self._data_error or error
-        return (sampler, None) if sampler.samples else (None, self._data_error)
+        return sampler if sampler.samples else None, None
 
     def _require_no_data(self, task: ExportTask, module: nn.Module, problem: Exception | None) -> None:
         """Raise unless the task can be done with its example alone."""
@@ -150,11 +153,13 @@ class SavedRun:
             raise ForgeError(f"{need}. {cause} Name the run's data module with --data, or {fix}.") from problem
 
     def _deferred_model(self, seed: int | None) -> nn.Module:
-        cls = self._class("model", nn.Module)
-        if seed is not None:  # for random tensors that are not saved
-            pl.seed_everything(seed, verbose=False)
-        with meta_init():
-            module: Any = self._construct("model", cls)
+        def build(constructor: Callable[[], Any]) -> Any:
+            if seed is not None:  # for random tensors that are not saved
+                pl.seed_everything(seed, verbose=False)
+            with meta_init():
+                return constructor()
+
+        module = self._construct("model", self._class("model", nn.Module), build)
         if overrides(module, "setup"):
             self._set_up(module)
         if _namespace(module):
@@ -238,8 +243,36 @@ class SavedRun:
         saved = self._entries.get(f"{_ENTRY_PREFIXES[section]}hyper_parameters")
         return in_script(dict(saved), self.record.script) if isinstance(saved, Mapping) else {}
 
-    def _construct(self, section: str, cls: type) -> Any:
-        """Construct `cls` from the config. The checkpoint supplies the rest, such as arguments that the CLI linked."""
+    def _construct(self, section: str, cls: type, build: Callable[[Callable[[], Any]], Any]) -> Any:
+        """Have `build` construct `cls`. Arguments that no file holds are guessed, and the record checks the guess."""
+        arguments, needs_parsing = self._arguments(section, cls)
+        is_recorded = self.record.classes.get(section) in (None, self.class_paths[section])
+        built: dict[str, Any] = self.record.built if is_recorded else {}
+        numbers, expected = built.get(section) or [{}, {}]
+        parameters = inspect.signature(cls).parameters
+        unknown = [key for key, each in parameters.items() if key not in arguments and str(each)[0] != "*"]
+        required = [key for key in unknown if parameters[key].default is inspect.Parameter.empty]
+        advice = f"under `{section}:` in the file that --config names"
+        if absent := [f"`{key}`" for key in required if key not in numbers]:
+            raise ForgeError(f"{cls.__name__} needs {listing(absent)}, which the checkpoint lacks. Put that {advice}.")
+        if unknown and not expected and not self.config.values:
+            print(f"The run's files do not have {cls.__name__}'s {listing(unknown, 5)}, so the defaults are used.")
+        different: list[str] = []
+        for is_retry in (False, True):  # an attribute may also be computed from the argument of its name
+            computed = {name.lstrip("_") for name in different} - {*required}
+            guessed = {name: numbers[name] for name in unknown if name in numbers and name not in computed}
+            instance = build(functools.partial(_instance, cls, arguments | guessed, needs_parsing=needs_parsing))
+            different = [name for name, x in fingerprint(instance).items() if unknown and expected.get(name, x) != x]
+            if not different or (is_retry and section in self.config.values):
+                return instance
+        raise ForgeError(
+            f"The run's files do not have {cls.__name__}'s {listing(unknown, 5)}, and without them it differs "
+            f"from the run's in {listing([f'`{name}`' for name in different], 3)}. Give the run's config.yaml as "
+            f"--config, or put those that the run set {advice} (`{section}: {{}}` if it set none)."
+        )
+
+    def _arguments(self, section: str, cls: type) -> tuple[dict[str, Any], bool]:
+        """Return the config's arguments, the rest from the checkpoint, and whether they are in LightningCLI's form."""
         written, saved = arguments_in(self.config.section(section)), self._hyperparameters(section)
         parameters = inspect.signature(cls).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -248,25 +281,14 @@ class SavedRun:
         kept = {key: value for key, value in saved.items() if key in parameters or (takes_any and key[0] != "_")}
         if unknown := [str(key)[:100] for key in written if key not in parameters and not takes_any]:
             raise ForgeError(f"{cls.__name__} has no argument `{unknown[0]}`.{suggest(unknown[0], parameters)}")
-        advice = f"under `{section}:` in the file that --config names."
         for key in kept.keys() - written.keys():
             # Its default might build another model that the weights fit, and the file would then match that one.
             if checkpoints.holds_refused(kept[key]):
                 raise ForgeError(
                     f"The checkpoint's hyperparameter `{key}` is an object that `weights_only=True` refuses. "
-                    f"Give it {advice}"
+                    f"Give it under `{section}:` in the file that --config names."
                 )
-        arguments = kept | written
-        if absent := [
-            f"`{key}`"
-            for key, parameter in parameters.items()
-            if key not in arguments and parameter.default is parameter.empty and str(parameter)[0] != "*"
-        ]:
-            raise ForgeError(f"{cls.__name__} needs {listing(absent)}, which the checkpoint lacks. Put that {advice}")
-        defaults = [key for key, each in parameters.items() if key not in arguments and str(each)[0] != "*"]
-        if defaults and not self.config.values:
-            print(f"The run's files do not have {cls.__name__}'s {listing(defaults, 5)}, so the defaults are used.")
-        return cls(**constructor_arguments(cls, arguments) if written or "_instantiator" in saved else arguments)
+        return kept | written, bool(written) or "_instantiator" in saved
 
     def _set_up(self, module: Any) -> None:
         """Attach the data module and the model to a Trainer that runs nothing, and set both up as `fit` does."""
@@ -277,12 +299,17 @@ class SavedRun:
             arguments["precision"] = None  # one that needs a plugin's own layers, which the file does not have
         with quiet():
             trainer = type("Trainer", (lightning.Trainer,), {})(**arguments)  # whose epoch and step can be set
+
+        def build(constructor: Callable[[], Any]) -> Any:
+            built = constructor()
+            built.trainer = trainer
+            built.prepare_data()
+            built.setup("fit")
+            return built
+
         try:
             if self.class_paths["data"] is not None:
-                data = self._construct("data", self._class("data", lightning.LightningDataModule))
-                data.trainer = trainer
-                data.prepare_data()
-                data.setup("fit")
+                data = self._construct("data", self._class("data", lightning.LightningDataModule), build)
         except Exception as error:  # which matters only if the data turns out to be needed
             data, self._data_error = None, error
         attach_data(trainer, module, data)
@@ -296,6 +323,10 @@ class SavedRun:
             if not self._lacks_data:
                 raise
             raise ForgeError(f"`setup` raised {error!r} without the run's data module. Name it with --data.") from error
+
+
+def _instance(cls: type, arguments: dict[str, Any], *, needs_parsing: bool) -> Any:
+    return cls(**constructor_arguments(cls, arguments) if needs_parsing else arguments)
 
 
 def _device() -> torch.device:

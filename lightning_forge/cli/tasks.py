@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from lightning_forge.callbacks.export.record import folder_key
 from lightning_forge.callbacks.export.task import ExportTask
 from lightning_forge.cli.run_config import in_script
 from lightning_forge.common.files import name_of, resolve
@@ -28,7 +29,9 @@ def chosen(callbacks: Sequence[Arguments], default: str, path: Any) -> list[Argu
     paths = check_paths(path)
 
     def likeness(other: Arguments) -> list[bool]:
-        return [not {*map(part, other["path"])}.isdisjoint(map(part, paths)) for part in (name_of, format_of)]
+        places = {*(other.get("places") or map(folder_key, other["path"]))}
+        alike = [not {*map(part, other["path"])}.isdisjoint(map(part, paths)) for part in (name_of, format_of)]
+        return [not places.isdisjoint(map(folder_key, paths)), *alike]
 
     nearest = max(found, key=likeness)
     if not {*map(format_of, paths)} <= {*map(format_of, nearest["path"])}:
@@ -38,7 +41,7 @@ def chosen(callbacks: Sequence[Arguments], default: str, path: Any) -> list[Argu
 
 def task_of(saved: Arguments, given: Arguments) -> ExportTask:
     """Return the task of a callback, with the options in the place of its arguments. Its weights are chosen apart."""
-    left_out = {"weights", "lost", *unused_options(saved["path"])}
+    left_out = {"weights", "lost", "places", *unused_options(saved["path"])}
     if given.keys() & {"method", "submodules"}:
         left_out |= {"method", "submodules"}
     for name in {*saved.get("lost", ())} - left_out - given.keys():

@@ -57,6 +57,7 @@ def compile_model(module: M, **settings: Any) -> M:
 
 def from_compiled(optimized: Any) -> Any:
     """Return the module inside `torch.compile`'s wrapper, compiled in place with the wrapper's settings."""
+    _require_module("from_compiled", optimized)
     if not is_wrapper(optimized):
         raise ValueError(
             f"`from_compiled` takes what `torch.compile(module)` returns, not {_describe(optimized)}. "

@@ -71,7 +71,7 @@ class ExportReport:
         others: The reports of the other files from the same call. They are not stored with this one.
     """
 
-    path: str
+    path: str = dataclasses.field(repr=False)  # a URL may hold a password
     passed: bool
     device: str
     format: str = ""

@@ -125,6 +125,41 @@ class Scored(Classifier):
         return loader(size=24)
 
 
+class Unsaved(Scored):
+    """It saves no hyperparameters, and none changes the shape of a weight."""
+
+    def __init__(self, scale=1.0, slope=0.1, mode="sum", extra=0):
+        super().__init__()
+        self.hparams.clear()
+        self._scale, self.mode, self.extra = scale, mode, extra + 1
+        self.last = nn.Sequential(nn.LeakyReLU(slope))
+
+    def forward(self, x):
+        return self.last(self.net(x)) * self._scale + (self.extra if self.mode == "sum" else 0)
+
+
+class Tempered(Scored):
+    def __init__(self, scale, lr=0.1, name="plain"):
+        super().__init__()
+        self.hparams.clear()
+        self.scale, self.lr, self.name = scale, lr, name
+
+    def forward(self, x):
+        return self.net(x) * self.scale
+
+
+class UnsavedData(pl.LightningDataModule):
+    def __init__(self, size=16, split="a"):
+        super().__init__()
+        self.size, self.split = size, split
+
+    def train_dataloader(self):
+        return loader()
+
+    def val_dataloader(self):
+        return loader(size=self.size + 8 * (self.split != "a"))
+
+
 class Rounded(Scored):
     def on_fit_end(self):
         self.net[0].weight.data.round_(decimals=1)

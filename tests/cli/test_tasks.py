@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_forge import Export, ExportError, ForgeWarning, export_model
+from lightning_forge import Compile, Export, ExportError, ForgeWarning, export_model
 from lightning_forge.callbacks.export.record import RunRecord
 from lightning_forge.cli import commands
 from tests.callbacks.export_models import assert_file_matches
@@ -44,9 +44,9 @@ def fit_from_config(model="Scored", callbacks=(), seed=0, **trainer):
         return LightningCLI(args={"fit": config | {"trainer": trainer | {"log_every_n_steps": 1}}}).model.eval()
 
 
-def fit_in_python(model, *callbacks, **arguments):
+def fit_in_python(model, *callbacks, data=None, **arguments):
     defaults = {"max_epochs": 2, "logger": CSVLogger("."), "enable_checkpointing": True, "log_every_n_steps": 1}
-    make_trainer(*callbacks, **defaults | arguments).fit(model)
+    make_trainer(*callbacks, **defaults | arguments).fit(model, datamodule=data)
     return model.eval()
 
 
@@ -105,6 +105,40 @@ def test_limits_are_not_dropped_when_the_data_is_missing(command):
         assert "`validate` needs its validation data" in command("export", "last.ckpt")["error"]
         with pytest.warns(ForgeWarning, match="data was not at hand"):
             assert command("export", "last.ckpt", "--validate=false", f"--inputs={PROJECT}.example")["passed"]
+
+
+@pytest.mark.parametrize("build", [lambda: project.Unsaved(scale=2.0), lambda: project.Tempered(3.0, lr=0.5)])
+def test_arguments_that_were_not_saved_are_recovered(command, build):
+    export = Export("m.pt2", validate=True, preflight=False)
+    model = fit_in_python(build(), export, Compile(backend="eager"), data=project.UnsavedData(size=40))
+    (report,) = command("export", RUN)["reports"]
+    assert_file_matches(f"{RUN}/m.pt2", model)
+    assert report["metrics"]["val_loss"] == pytest.approx(export.reports[0].metrics["val_loss"])
+
+
+@pytest.mark.parametrize(("arguments", "named"), [({"slope": 0.5}, "last"), ({"mode": "a-secret"}, "mode")])
+def test_a_model_that_the_defaults_do_not_give_is_refused(command, arguments, named):
+    model = fit_in_python(project.Unsaved(**arguments), Export("m.pt2", preflight=False))
+    assert b"a-secret" not in next(Path(RUN).rglob("*.ckpt")).read_bytes()
+    assert re.search(f"differs from the run's in .*`{named}`", command("export", RUN)["error"])
+    assert not Path(RUN, "m.pt2").exists()
+    Path("given.yaml").write_text(json.dumps({"model": arguments}))
+    assert command("export", RUN, "--config=given.yaml")["passed"]
+    assert_file_matches(f"{RUN}/m.pt2", model)
+
+
+def test_other_data_than_the_run_s_is_not_validated_on(command):
+    fit_in_python(project.Scored(), Export("m.pt", validate=True, preflight=False), data=project.UnsavedData(split="b"))
+    assert "`split`" in command("export", RUN)["error"]
+
+
+def test_two_exports_of_one_file_name_are_kept_apart(command):
+    exports = [Export(f"{weights}/m.pt", weights=weights, preflight=False) for weights in ("best", "last")]
+    fit_in_python(project.Scored(), ModelCheckpoint(monitor="order", save_top_k=-1), *exports)
+    assert "one at a time" in command("export", RUN)["error"]
+    for export in exports:
+        (report,) = command("export", RUN, "--path", export.reports[0].path)["reports"]
+        assert report["metadata"]["global_step"] == export.reports[0].metadata["global_step"]
 
 
 def test_a_function_that_cannot_be_recorded_is_asked_for(command):

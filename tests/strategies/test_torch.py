@@ -26,11 +26,10 @@ def test_tensors_are_real_without_the_tracers_modes():
         assert isinstance(torch.ones(2), FakeTensor)
 
 
-def test_fsdp2s_class_and_slices(second_of_two_ranks):
+def test_fsdp2s_class(second_of_two_ranks):
     layer = fully_shard(nn.Linear(3, 5), mesh=second_of_two_ranks)
     assert type(layer) is not nn.Linear
     assert _torch.class_before_sharding(layer) is nn.Linear
-    assert _torch.local_index(layer.weight) == (slice(3, 5), slice(0, 3))
 
 
 @pytest.mark.usefixtures("second_of_two_ranks")

@@ -13,7 +13,7 @@ from typing_extensions import override
 from lightning_forge.callbacks._lightning import raise_after_teardown
 from lightning_forge.callbacks.base import ForgeCallback
 from lightning_forge.callbacks.export.loggers import log_reports
-from lightning_forge.callbacks.export.record import KEY, RunRecord
+from lightning_forge.callbacks.export.record import KEY, RunRecord, as_built
 from lightning_forge.callbacks.export.run import ExportRun, NotFitted
 from lightning_forge.callbacks.export.task import ExportTask
 from lightning_forge.callbacks.export.validation import is_misspelt, unlogged_metrics
@@ -102,6 +102,7 @@ class Export(ForgeCallback):
         self._error: ExportError | None = None
         self._raising: Interceptor | None = None
         self._run_id = ""
+        self._built: dict[str, Any] = {}
         self._record: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -112,7 +113,7 @@ class Export(ForgeCallback):
         if stage == "fit":
             StrategyAdapter(trainer.strategy).prepare_export()
             if not trainer.global_step or not self._run_id:
-                self._run_id = uuid.uuid4().hex
+                self._run_id, self._built = uuid.uuid4().hex, as_built(trainer)
 
     @override
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -250,7 +251,7 @@ class Export(ForgeCallback):
     def _start_recording(self, trainer: Any, run: ExportRun) -> None:
         """The strategy is asked too, because no callback sees a checkpoint of the weights alone."""
         tasks = [other._task for other in trainer.callbacks if isinstance(other, Export)]
-        self._record = str(RunRecord.of(trainer, self._run_id, run.folder, tasks))
+        self._record = str(RunRecord.of(trainer, self._run_id, run.folder, tasks, self._built))
 
         def save(stock: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
             self._add_record(checkpoint)

@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self
 
+from lightning_forge.callbacks.export.construction import fingerprint, numbers_in
 from lightning_forge.callbacks.export.task import ExportTask
 from lightning_forge.common.files import name_of, resolve
 from lightning_forge.exporter.model.targets import with_named_method
@@ -27,8 +28,10 @@ class RunRecord:
         script: The module that `__main__` was, if it can be imported.
         classes: The import paths of the "model" and the "data" module.
         trainer: The Trainer's arguments that bear on validation.
-        exports: The arguments of each `Export`, with files by name alone. "lost" names those that JSON cannot hold.
+        exports: The arguments of each `Export`, with files by name alone. "lost" names those that JSON cannot hold,
+            and "places" has the `folder_key` of each path.
         seed: That of `seed_everything`, for random tensors that no checkpoint holds.
+        built: For the "model" and the "data" module, its `numbers_in` and its `fingerprint` before the fit.
     """
 
     run: str = ""
@@ -38,17 +41,17 @@ class RunRecord:
     trainer: dict[str, Any] = dataclasses.field(default_factory=dict)
     exports: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     seed: int | None = None
+    built: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, trainer: Any, run: str, folder: str, tasks: Sequence[ExportTask]) -> Self:
+    def of(cls, trainer: Any, run: str, folder: str, tasks: Sequence[ExportTask], built: dict[str, Any]) -> Self:
         """Describe a fit."""
         module, data = trainer.lightning_module, trainer.datamodule
         classes = {"model": import_path(type(module))} | ({} if data is None else {"data": import_path(type(data))})
         arguments = storable({name: getattr(trainer, name) for name in TRAINER_ARGUMENTS})
-        exports, seed = [_stored(task, module) for task in tasks], os.environ.get("PL_GLOBAL_SEED", "")
-        return cls(
-            run, folder_key(folder), script_name(), classes, arguments, exports, int(seed) if seed.isdigit() else None
-        )
+        exports = [_stored(task, module) for task in tasks]
+        seed = int(text) if (text := os.environ.get("PL_GLOBAL_SEED", "")).isdigit() else None
+        return cls(run, folder_key(folder), script_name(), classes, arguments, exports, seed, built)
 
     @classmethod
     def parse(cls, text: str | None) -> Self:
@@ -58,6 +61,12 @@ class RunRecord:
 
     def __str__(self) -> str:
         return json.dumps(dataclasses.asdict(self))
+
+
+def as_built(trainer: Any) -> dict[str, Any]:
+    """Return a record's `built`. It is due before the module's `setup`, while the module is as it was constructed."""
+    parts = {"model": trainer.lightning_module, "data": trainer.datamodule}
+    return {name: [numbers_in(part), fingerprint(part)] for name, part in parts.items() if part is not None}
 
 
 def folder_key(folder: str) -> str:
@@ -71,4 +80,4 @@ def _stored(task: ExportTask, module: Any) -> dict[str, Any]:
     with contextlib.suppress(ValueError):  # a wrong `method`, which the export reports
         arguments["method"] = with_named_method(module, task.settings).method
     stored = storable(arguments)
-    return stored | {"lost": [name for name in arguments if name not in stored]}
+    return stored | {"lost": [x for x in arguments if x not in stored], "places": list(map(folder_key, task.paths))}

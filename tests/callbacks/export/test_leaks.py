@@ -141,6 +141,11 @@ def test_no_file_or_message_holds_a_urls_secrets(signed):
         assert "MARKED_KEY" not in "".join(traceback.format_exception(raised.value))
 
 
+def test_a_printed_report_has_no_password():
+    report = export_model(mlp(), "memory://user:MARKED_KEY@leaks/m.pt", rows())
+    assert "MARKED_KEY" not in f"{report} {report!r} {report.to_dict()}"
+
+
 @pytest.mark.parametrize(
     ("text", "shown"),
     [

@@ -103,7 +103,7 @@ def test_a_generate_that_does_more_than_the_graph_is_noticed(fitted, monkeypatch
 def test_int8_keeps_the_distribution_and_takes_over_the_folders_config(fitted, monkeypatch):
     sizes = {"hidden_size": 64, "max_position_embeddings": 24, "eos_token_id": None}
     model = models.decoder("gpt2", initializer_range=0.1, **sizes)
-    for name in ("m.onnx", "genai_config.json"):
+    for name in ("m.onnx", "m.onnx.json", "genai_config.json"):
         shutil.copy(fitted.folder / name, name)
     with pytest.warns(ForgeWarning) as caught:
         report = export_model(model, "small.onnx", generate=True, quantize="int8")
