@@ -6,11 +6,13 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
+from pathlib import PurePosixPath
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from lightning_forge.callbacks.export.construction import fingerprint, numbers_in
 from lightning_forge.callbacks.export.task import ExportTask
-from lightning_forge.common.files import name_of, resolve
+from lightning_forge.common.files import absolute, name_of
 from lightning_forge.exporter.model.targets import with_named_method
 from lightning_forge.exporter.stored import import_path, script_name, storable
 
@@ -71,7 +73,8 @@ def as_built(trainer: Any) -> dict[str, Any]:
 
 def folder_key(folder: str) -> str:
     """Stand for a run's name and version, which are the last two parts of its folder, without showing them."""
-    return hashlib.sha256(repr(resolve(folder)[1].split("/")[-2:]).encode()).hexdigest()[:16]
+    path = urlsplit(folder).path if "://" in folder else absolute(folder)
+    return hashlib.sha256(repr(PurePosixPath(path).parts[-2:]).encode()).hexdigest()[:16]
 
 
 def _stored(task: ExportTask, module: Any) -> dict[str, Any]:
