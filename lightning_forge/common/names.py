@@ -30,3 +30,12 @@ def suggest(value: object, valid: Iterable[str], cutoff: float = 0.5) -> str:
     """Return " Did you mean 'x'?" for the valid name nearest to `value`, or "" when none is near."""
     nearest = difflib.get_close_matches(str(value).strip().lower(), list(valid), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def function_name(function: Any) -> str:
+    """Return the name of a function that `__torch_function__` is given. A property gives `name.get` or `name.set`."""
+    name: str = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__"):
+        owner = function.__self__
+        return f"{getattr(owner, '__name__', None) or owner.fget.__name__}.{name.strip('_')}"
+    return name

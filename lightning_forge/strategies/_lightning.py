@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 
+from lightning_forge.common.methods import Interceptor
+
 if TYPE_CHECKING:
     _FSDP = FSDPStrategy
     _DeepSpeed = DeepSpeedStrategy
@@ -37,6 +39,16 @@ def clip_by_norm_with(strategy: Any, clip: Callable[..., None]) -> None:
     Only the precision plugin, which is the user's, has this hook. FSDP's raises (`plugins/precision/fsdp.py`).
     """
     vars(strategy.precision_plugin)["clip_grad_by_norm"] = clip
+
+
+def before_sigterm_check(trainer: Any, call: Callable[[], None]) -> Interceptor:
+    """Call `call` before the one collective that `loops/training_epoch_loop.py` starts without its strategy."""
+
+    def check(stock: Callable[[], None]) -> None:
+        call()
+        stock()
+
+    return Interceptor(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", check).install()
 
 
 class FSDPInternals(_FSDP):
@@ -90,3 +102,7 @@ class ModelParallelInternals(_ModelParallel):
     @_forge_mesh_sizes.setter
     def _forge_mesh_sizes(self, sizes: tuple[int, int]) -> None:
         self._data_parallel_size, self._tensor_parallel_size = sizes
+
+    @property
+    def _forge_saves_shards(self) -> bool:
+        return self._save_distributed_checkpoint

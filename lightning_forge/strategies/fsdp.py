@@ -63,7 +63,7 @@ class FSDPMixin(NamedStrategyMixin, _lightning.FSDPInternals):
 
     def _wrap(self, model: nn.Module, fill: Fill | None) -> nn.Module:
         arguments = self._wrapping_arguments()
-        if "ignored_states" not in arguments and (names := list(replication.scalar_parameters(model))):
+        if "ignored_states" not in arguments and (names := [n for n, p in model.named_parameters() if not p.ndim]):
             raise StrategyError(
                 f"FSDP1 cannot shard a parameter with no axes: {', '.join(names)}. "
                 'Give it the shape (1,), or use `strategy="forge_fsdp2"`.'

@@ -10,12 +10,8 @@ from lightning_forge.common.selection import Pattern, select
 from lightning_forge.errors import StrategyError
 
 
-def choose_units(module: nn.Module, patterns: Sequence[Pattern] = ()) -> list[nn.Module]:
-    """Return the submodules that match, or else the repeated blocks, inner ones first.
-
-    One that shares a parameter with the rest of the model is left out. Its parameters then belong to the unit around
-    it, at worst the whole model, which keeps the tie.
-    """
+def choose_blocks(module: nn.Module, patterns: Sequence[Pattern] = ()) -> list[nn.Module]:
+    """Return the submodules that match, or else the repeated blocks, inner ones first."""
     try:
         candidates = select(module, patterns, "units") if patterns else repeated_blocks(module)
     except ValueError as error:
@@ -25,8 +21,13 @@ def choose_units(module: nn.Module, patterns: Sequence[Pattern] = ()) -> list[nn
             f"`units` matches `{containers[0]}`, which is never called, so its weights would never be gathered. "
             f'Name its items: "{containers[0]}.*".'
         )
+    return list(reversed(candidates.values()))
+
+
+def choose_units(module: nn.Module) -> list[nn.Module]:
+    """Return the repeated blocks that share no parameter with the rest of the model."""
     uses = _uses(module)
-    return [unit for unit in reversed(candidates.values()) if _is_closed(unit, module, uses)]
+    return [unit for unit in choose_blocks(module) if _is_closed(unit, module, uses)]
 
 
 def _uses(module: nn.Module) -> Counter[int]:

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_forge.common.names import function_name
 from lightning_forge.errors import ForgeWarning, MaterializeError
 from lightning_forge.meta import _torch
 from lightning_forge.meta.graph import tensors_in
 from lightning_forge.meta.recording.deferred_tensor import UseGuard, is_guarded, unguard
 from lightning_forge.meta.recording.dispatch_mode import OpRecorder
 from lightning_forge.meta.recording.function_mode import DeferredFunctionMode
-from lightning_forge.meta.recording.op_tables import name_of
 from lightning_forge.meta.recording.storage import DeferredStorage, deferred_storages, materialize_now, refresh, tracked
 from lightning_forge.meta.replay.executor import ValueCache
 from lightning_forge.meta.rng import tracking
@@ -146,7 +146,7 @@ def _guard_all(recorder: OpRecorder) -> None:
 
 def _use(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Handle a use of a guarded tensor."""
-    name, guarded = name_of(function), list(filter(is_guarded, tensors_in((args, kwargs))))
+    name, guarded = function_name(function), list(filter(is_guarded, tensors_in((args, kwargs))))
     with _torch.no_torch_function():
         for tensor in guarded:
             refresh(tensor)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_forge.common.names import function_name
 from lightning_forge.errors import MaterializeError
 from lightning_forge.meta import _torch
 from lightning_forge.meta.graph import TensorLayout, map_arguments, tensors_in
@@ -29,7 +30,7 @@ from lightning_forge.meta.recording.op_tables import (
     Function,
     chooses_a_kernel,
     is_autocast,
-    name_of,
+
 )
 from lightning_forge.meta.recording.storage import (
     META,
@@ -76,7 +77,7 @@ class DeferredFunctionMode(TorchFunctionMode):
         kwargs, recorder = kwargs or {}, self._recorder
         if recorder.paused:
             return function(*args, **kwargs)
-        name, found = name_of(function), self.see((args, kwargs))
+        name, found = function_name(function), self.see((args, kwargs))
         if name == "grad_fn.get" and not found:  # asked of each parameter as a module registers it
             self._register(args[0])
         if name in SHAPE_QUERIES:
@@ -186,7 +187,7 @@ class DeferredFunctionMode(TorchFunctionMode):
             return value_on(tensor, observe([deferred.version], self._recorder.cache, own=False)[0])
 
     def _with_device(self, function: Function, args: Arguments, kwargs: Options) -> Any:
-        if name_of(function) == "new" and isinstance(args[-1], Tensor) and len(args) == 2:
+        if function_name(function) == "new" and isinstance(args[-1], Tensor) and len(args) == 2:
             return args[1].detach()
         data = (map_arguments(self._value, value) if isinstance(value, list | tuple) else value for value in args[1:])
         return function(_empty_as_eager(args[0]), *data, **kwargs)
@@ -197,7 +198,7 @@ class DeferredFunctionMode(TorchFunctionMode):
 
     def _convert(self, function: Function, args: Arguments, kwargs: Options) -> Any:
         """`to` and its like, which return the tensor itself if it is on the right device already."""
-        tensor, name = args[0], name_of(function)
+        tensor, name = args[0], function_name(function)
         others = map_arguments(lambda value: _empty_as_eager(value) if isinstance(value, Tensor) else value, args[1:])
         memory_format = {key: value for key, value in kwargs.items() if key == "memory_format"}
         options = {

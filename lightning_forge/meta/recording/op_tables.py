@@ -141,15 +141,6 @@ _CHOOSE_A_KERNEL = frozenset(
 _HAVE_ONE_KERNEL = frozenset({"linalg_qr", "linalg_vector_norm"})
 
 
-def name_of(function: Function) -> str:
-    """A function's name. A property gives `name.get` or `name.set`."""
-    name: str = getattr(function, "__name__", "")
-    if name in ("__get__", "__set__"):
-        owner = function.__self__  # type: ignore[attr-defined]
-        return f"{getattr(owner, '__name__', None) or owner.fget.__name__}.{name.strip('_')}"
-    return name
-
-
 def chooses_a_kernel(name: str, kwargs: dict[str, Any]) -> bool:
     """Whether a function would round, draw or lay out its result differently on the meta device, or under a mode."""
     if name.startswith(("linalg_", "fft_")):

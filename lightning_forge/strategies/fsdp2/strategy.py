@@ -1,9 +1,7 @@
 """FSDP2 for an unchanged LightningModule."""
 
 import contextlib
-import functools
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import lightning.pytorch as pl
@@ -11,8 +9,7 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.optim import Optimizer
 
 from lightning_forge.common.arguments import flag, float_dtype
@@ -20,18 +17,21 @@ from lightning_forge.common.edits import applied
 from lightning_forge.common.selection import as_patterns
 from lightning_forge.errors import StrategyError
 from lightning_forge.strategies import _lightning
+from lightning_forge.strategies.fsdp2 import checkpoints
 from lightning_forge.strategies.fsdp2.activation_checkpointing import apply_activation_checkpointing
-from lightning_forge.strategies.fsdp2.resuming import load_full_checkpoint, without_unsaved_weights
-from lightning_forge.strategies.fsdp2.root import RootUnit, root_of
-from lightning_forge.strategies.mixin import NamedStrategyMixin
+from lightning_forge.strategies.fsdp2.model import ShardedModel
+from lightning_forge.strategies.mixin import Fill, NamedStrategyMixin
 from lightning_forge.strategies.ranks import replication
-from lightning_forge.strategies.units import choose_units
+from lightning_forge.strategies.ranks.lockstep import Event, Kind
+from lightning_forge.strategies.units import choose_blocks
 
 
 class FSDP2Mixin(NamedStrategyMixin, _lightning.ModelParallelInternals):
     """The behaviour of `ForgeModelParallelStrategy`, for the parent class of either Lightning namespace."""
 
     strategy_name = "forge_fsdp2"
+
+    _shares_buffers = _is_accumulating = False
 
     def __init__(
         self,
@@ -50,11 +50,11 @@ class FSDP2Mixin(NamedStrategyMixin, _lightning.ModelParallelInternals):
 
         Args:
             units: The submodules whose weights are gathered together, as names, globs or classes. The default is the
-                model's repeated blocks. What is in no unit is gathered for the whole step.
+                model's repeated blocks. A large layer outside them is a unit too, and a small one stays whole.
             replicas: Keep this many copies of the model, each sharded over its share of the ranks (HSDP).
             activation_checkpointing: Compute each unit's activations again in the backward pass, to save memory.
             reshard_after_forward: Free a unit's full weights between its forward and backward passes.
-            param_dtype: The dtype that weights are gathered and computed in, such as "bf16". The shards keep theirs.
+            param_dtype: The dtype that units are gathered and computed in, such as "bf16". The shards keep theirs.
             reduce_dtype: The dtype that gradients are averaged in. The default is `param_dtype`.
             data_parallel_size: The number of ranks to shard over. The default is all that tensor parallelism leaves.
             tensor_parallel_size: The number of ranks for a tensor-parallel plan that `configure_model` applies. The
@@ -93,21 +93,21 @@ class FSDP2Mixin(NamedStrategyMixin, _lightning.ModelParallelInternals):
         super().setup_environment()
 
     def forge_shard(self, module: nn.Module) -> None:
-        if _is_sharded(module):
+        if ShardedModel.of(module) is not None:
             return
-        mesh, whole = self._sharding_mesh(), set(replication.scalar_parameters(module).values())
-        shard = functools.partial(fully_shard, mesh=mesh, mp_policy=self._policy, ignored_params=whole)
         inside_own = {id(part) for own in module.modules() if isinstance(own, FSDPModule) for part in own.modules()}
-        for unit in choose_units(module, self._units):
-            if id(unit) not in inside_own:
-                if self._checkpoint_activations:
-                    apply_activation_checkpointing(unit)
-                shard(unit, reshard_after_forward=self._reshard)
-        shard(RootUnit(module), reshard_after_forward=False)
+        blocks = [block for block in choose_blocks(module, self._units) if id(block) not in inside_own]
+        for block in blocks if self._checkpoint_activations else ():
+            apply_activation_checkpointing(block)
+        ShardedModel(module, blocks, self._sharding_mesh(), self._policy)
 
     def _forge_before_sharding(self, module: nn.Module) -> None:
-        if not _is_sharded(module) and self.world_size > 1:
+        if ShardedModel.of(module) is None and self.world_size > 1:
             replication.copy_from_rank_zero(module, self.root_device)
+
+    def _forge_materialize(self, module: nn.Module, fill: Fill, finish: Callable[[], object]) -> None:
+        super()._forge_materialize(module, fill, finish)
+        self._shard()
 
     def _sharding_mesh(self) -> DeviceMesh:
         if self._replicas == 1:
@@ -115,56 +115,63 @@ class FSDP2Mixin(NamedStrategyMixin, _lightning.ModelParallelInternals):
         shape = (self._replicas, self.world_size // self._replicas)
         return init_device_mesh(self.root_device.type, shape, mesh_dim_names=("replicate", "shard"))
 
-    def setup(self, trainer: pl.Trainer) -> None:
-        module = trainer.lightning_module
-        if not _is_sharded(module):
+    def _shard(self) -> ShardedModel:
+        """Shard the module, unless it is. Collective."""
+        module = self.lightning_module
+        assert module is not None
+        if ShardedModel.of(module) is None:
             self.precision_plugin.convert_module(module)
             self._forge_before_sharding(module)
             self.forge_shard(module)
-        _lightning.clip_by_norm_with(self, _clip_by_norm)
+        model = ShardedModel.of(module)
+        assert model is not None
+        if not model.is_started:
+            self.precision_plugin.convert_module(module)
+            groups = self.device_mesh.mesh.T.tolist()
+            model.start(groups, self.device_mesh["data_parallel"].get_group(), self.root_device)
+        return model
+
+    @property
+    def _sharded(self) -> ShardedModel | None:
+        model = ShardedModel.of(self.lightning_module)
+        return model if model is not None and model.is_started else None
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        model = self._shard()
         # The parent refuses a module without `configure_model`, where its sharding would be.
-        with applied([(vars(module), "configure_model", lambda: None)]):
+        with applied([(vars(trainer.lightning_module), "configure_model", lambda: None)]):
             super().setup(trainer)
-        replication.average_scalar_gradients(module, self.device_mesh["data_parallel"].get_group(), self._hooks)
+        self._shares_buffers = trainer.state.fn == "fit"
+        model.average_gradients_until(self._hooks)
+        for optimizer in self.optimizers:
+            model.watch_optimizer_until(optimizer, self._hooks)
+        self._hooks.callback(_lightning.before_sigterm_check(trainer, self._meet).uninstall)
 
     def teardown(self) -> None:
         self._hooks.close()
         super().teardown()
 
-    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        path = self.broadcast(checkpoint_path)
-        if (rest := load_full_checkpoint(self, path, *args, **kwargs)) is not None:
-            return rest
-        with without_unsaved_weights(self.lightning_module, path):
-            return super().load_checkpoint(path, *args, **kwargs)
+    # Steps
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        root = root_of(self.lightning_module)
-        if root is None:
-            return super().training_step(*args, **kwargs)
-        if self._is_automatic:
-            return root.run(super().training_step, *args, **kwargs)
-        with root.holding():
-            return super().training_step(*args, **kwargs)
+        model, module = self._shard(), self.lightning_module
+        assert module is not None
+        # DDP shares the buffers before a step if the one before averaged its gradients in the usual way.
+        self._share_buffers(next_time=module.automatic_optimization and not self._is_accumulating)
+        with model.in_step(keeps_for_backward=not self._reshard):
+            output = super().training_step(*args, **kwargs)
+        if not module.automatic_optimization:
+            model.release()
+        return output
 
-    def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        root = root_of(self.lightning_module)
-        if root is None or not root.is_held:
-            return super().backward(closure_loss, *args, **kwargs)
-        # Passing the loss through the root makes the backward pass reduce the root's gradients.
-        loss = super().backward(root.run(lambda: closure_loss), *args, **kwargs)
-        root.gather()
-        return loss
+    def post_backward(self, closure_loss: torch.Tensor) -> None:
+        if self.lightning_module is not None and self.lightning_module.automatic_optimization:
+            self._shard().release()
 
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-        root = root_of(self.lightning_module)
-        if root is None:
-            return super().optimizer_step(optimizer, closure, *args, **kwargs)
-        result = super().optimizer_step(optimizer, closure, *args, **kwargs)
-        root.release()  # a gathered copy is out of date now
-        if root.is_held:
-            root.gather()
-        return result
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with applied([(vars(self), "_is_accumulating", True)]):
+            yield
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._evaluate(super().validation_step, *args, **kwargs)
@@ -176,17 +183,83 @@ class FSDP2Mixin(NamedStrategyMixin, _lightning.ModelParallelInternals):
         return self._evaluate(super().predict_step, *args, **kwargs)
 
     def _evaluate(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        root = root_of(self.lightning_module)
-        if root is None:
-            return step(*args, **kwargs)
-        try:
-            return root.run(step, *args, **kwargs)
-        finally:
-            root.release()
+        model = self._shard()
+        self._share_buffers(next_time=False)
+        with model.in_step(keeps_for_backward=False):
+            output = step(*args, **kwargs)
+        model.release()
+        model.lockstep.meet(Event(Kind.OPTIONAL, 0, "ending a step"))  # another rank may generate more tokens
+        return output
+
+    def _share_buffers(self, *, next_time: bool) -> None:
+        if self._shares_buffers:
+            self._shard().share_buffers()
+        self._shares_buffers = next_time
+
+    # Wherever Lightning makes a rank wait for the others, they may still need its shards.
+
+    def _meet(self) -> None:
+        if (model := self._sharded) is not None:
+            model.lockstep.meet(Event(Kind.JOINT, 0, "waiting for the others"))
+
+    on_train_end = on_validation_end = on_test_end = on_predict_end = _meet
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._meet()
+        super().barrier(*args, **kwargs)
+
+    def broadcast(self, *args: Any, **kwargs: Any) -> Any:
+        self._meet()
+        return super().broadcast(*args, **kwargs)
+
+    def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        self._meet()
+        return super().reduce(tensor, *args, **kwargs)
+
+    def all_gather(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self._meet()
+        return super().all_gather(*args, **kwargs)
+
+    # Checkpoints
 
     @property
-    def _is_automatic(self) -> bool:
-        return self.lightning_module is not None and self.lightning_module.automatic_optimization
+    def restore_checkpoint_after_setup(self) -> bool:
+        return False
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        assert self.lightning_module is not None
+        return self.lightning_module.state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        assert self.lightning_module is not None
+        if self._forge_saves_shards:
+            return checkpoints.named_state(self.lightning_module, optimizer)
+        return optimizer.state_dict()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        saved = checkpoints.for_saving(checkpoint, distributed=self._forge_saves_shards, is_first=self.is_global_zero)
+        super().save_checkpoint(saved, *args, **kwargs)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        self._shard()
+        path, module = self.broadcast(checkpoint_path), self.lightning_module
+        assert module is not None
+        return checkpoints.read(module, path, weights_only, optimizers=module.trainer.state.fn == "fit")
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        self.lightning_module.load_state_dict(checkpoint["state_dict"], strict=strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        saved = checkpoint["optimizer_states"]
+        if len(saved) != len(self.optimizers):
+            raise StrategyError(f"The checkpoint has {len(saved)} optimizers, and the module {len(self.optimizers)}.")
+        for optimizer, state in zip(self.optimizers, saved, strict=True):
+            optimizer.load_state_dict(checkpoints.own_state(optimizer, state))
 
 
 class ForgeModelParallelStrategy(FSDP2Mixin, ModelParallelStrategy):
@@ -194,21 +267,3 @@ class ForgeModelParallelStrategy(FSDP2Mixin, ModelParallelStrategy):
 
     Takes `ModelParallelStrategy`'s arguments as well. With none, it shards over all ranks.
     """
-
-
-def _is_sharded(module: nn.Module) -> bool:
-    return isinstance(module, FSDPModule) or root_of(module) is not None
-
-
-def _clip_by_norm(optimizer: Optimizer, clip_val: float) -> None:
-    """Clip by the norm of all gradients. torch's own function refuses parameters on more than one mesh."""
-    by_mesh = defaultdict(list)
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter.grad is not None:
-                by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
-    norms = [nn.utils.get_total_norm([parameter.grad for parameter in group]) for group in by_mesh.values()]
-    if norms:
-        total = torch.stack([norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]).norm()
-        for parameters in by_mesh.values():
-            nn.utils.clip_grads_with_norm_(parameters, clip_val, total)

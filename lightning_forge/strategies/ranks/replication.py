@@ -1,7 +1,8 @@
-"""Keeping what is not sharded the same on every rank: the random state, weights, and scalar parameters."""
+"""Keeping what is not sharded the same on every rank: the random state, weights, buffers and gradients."""
 
 import contextlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,20 +39,46 @@ def copy_from_rank_zero(module: nn.Module, device: torch.device) -> None:
                 tensor.copy_(value)
 
 
-def scalar_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Return the parameters with no axes, such as a learned temperature. FSDP cannot shard them."""
-    return {name: parameter for name, parameter in module.named_parameters() if parameter.ndim == 0}
+def broadcast(tensors: Sequence[torch.Tensor], group: Any) -> None:
+    """Give these tensors the values that they have on the first rank of `group`."""
+    for alike in _by_type(tensors):
+        _together(alike, lambda flat: dist.broadcast(flat.view(torch.uint8), group=group, group_src=0))
 
 
-def average_scalar_gradients(module: nn.Module, group: Any, until: contextlib.ExitStack) -> None:
-    """Average the gradients of scalar parameters over `group` in each backward pass, until the stack is closed."""
+def gradient_kind(parameter: torch.Tensor) -> int:
+    """Return 0 if a parameter has no gradient, 1 for a dense one and 2 for a sparse one."""
+    return 0 if parameter.grad is None else 1 + parameter.grad.is_sparse
 
-    def average(parameter: torch.Tensor) -> None:
-        assert parameter.grad is not None
-        dist.all_reduce(parameter.grad.div_(group.size()), group=group)
 
-    for parameter in scalar_parameters(module).values():
-        if parameter.is_floating_point():
-            trains = parameter.requires_grad  # a frozen one takes no hook, and may be unfrozen later
-            until.enter_context(parameter.requires_grad_().register_post_accumulate_grad_hook(average))
-            parameter.requires_grad_(trains)
+@torch.no_grad()
+def average_gradients(parameters: Sequence[torch.Tensor], kinds: Sequence[int], group: Any) -> None:
+    """Average as DDP does with unused parameters allowed. `kinds` has the highest `gradient_kind` of any rank."""
+    dense = []
+    for parameter, kind in zip(parameters, kinds, strict=True):
+        if not kind:
+            continue
+        if parameter.grad is None:
+            zeros = torch.zeros_like(parameter)
+            parameter.grad = zeros.to_sparse(1) if kind == 2 else zeros
+        if kind == 2:
+            dist.all_reduce(parameter.grad.div_(group.size()), group=group)
+        else:
+            dense.append(parameter.grad.to_local() if isinstance(parameter.grad, DTensor) else parameter.grad)
+    for alike in _by_type(dense):
+        _together(alike, lambda flat: dist.all_reduce(flat.div_(group.size()), group=group))
+
+
+def _by_type(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    groups = defaultdict(list)
+    for tensor in tensors:
+        if tensor.numel():
+            groups[tensor.dtype, tensor.device].append(tensor)
+    return list(groups.values())
+
+
+def _together(tensors: list[torch.Tensor], collective: Callable[[torch.Tensor], object]) -> None:
+    """Run one collective on all of `tensors`. Autograd does not learn of the write, since it may have saved them."""
+    flat = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+    collective(flat)
+    for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.data.copy_(part.view(tensor.shape))

@@ -1,0 +1,56 @@
+"""Training a module under DDP and under a sharded strategy on the same ranks, and comparing the two."""
+
+import contextlib
+import shutil
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from lightning_forge import MetaInit, meta_init
+from tests.strategies.runs import trainer_for
+
+DDP = "ddp_find_unused_parameters_true"
+
+
+def whole_state(trainer, module):
+    """Every weight and buffer, read without this package."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(trainer.strategy.model, FullyShardedDataParallel):
+            stack.enter_context(FullyShardedDataParallel.summon_full_params(trainer.strategy.model, writeback=False))
+        elif any(hasattr(parameter, "ds_id") for parameter in module.parameters()):
+            from deepspeed.runtime.zero import GatheredParameters
+
+            stack.enter_context(GatheredParameters(list(module.parameters())))
+        return {
+            name.replace("_fsdp_wrapped_module.", ""): getattr(value, "full_tensor", value.clone)().detach().cpu()
+            for name, value in (*module.named_parameters(), *module.named_buffers())
+        }
+
+
+def train(make, strategy, *, deferred=False, resumed=False):
+    """Two epochs, with `resumed` in two runs. Returns the weights, and the numbers that the last run saw."""
+    path = None
+    for epochs in (1, 2) if resumed else (2,):
+        torch.manual_seed(0)
+        with meta_init() if deferred else contextlib.nullcontext():
+            module = make()
+        trainer = trainer_for(strategy, [MetaInit()] * deferred, max_epochs=epochs, **module.trainer_arguments)
+        trainer.fit(module, ckpt_path=path)
+        if epochs == 1:
+            if dist.get_rank() == 0:
+                shutil.rmtree("saved", ignore_errors=True)
+            trainer.save_checkpoint(path := "saved/run.ckpt")
+    return {"state": whole_state(trainer, module), "seen": torch.tensor(module.seen)}
+
+
+def assert_equals_ddp(make, strategy, *, deferred=False, resumed=False, tolerance=2e-5):
+    expected = train(make, DDP, resumed=resumed)
+    actual = train(make, strategy, deferred=deferred, resumed=resumed)
+    failure = None
+    try:
+        torch.testing.assert_close(actual, expected, rtol=tolerance * 10, atol=tolerance)
+    except AssertionError as error:
+        failure = str(error)
+    dist.all_gather_object(failures := [None] * dist.get_world_size(), failure)
+    assert not any(failures), failures
