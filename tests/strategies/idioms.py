@@ -135,9 +135,6 @@ class ClipsWeights(Manual):
 
 
 class NormalizesInAHook(Plain):
-    def on_before_zero_grad(self, optimizer):
-        pass
-
     @torch.no_grad()
     def on_train_batch_start(self, *_):
         for layer in (self.net[0], self.net[1].up):
@@ -169,8 +166,7 @@ class BlockWritesToItself(Plain):
 
 class LoadsItsBestWeights(Plain):
     def on_train_epoch_start(self):
-        if self.current_epoch == 0:
-            self.best = copy.deepcopy(self.state_dict())
+        self.best = copy.deepcopy(self.state_dict())
 
     def on_train_epoch_end(self):
         self.load_state_dict({key: (value + self.best[key]) / 2 for key, value in self.state_dict().items()})

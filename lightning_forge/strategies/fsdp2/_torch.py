@@ -237,6 +237,11 @@ class Group:
             self._group._init_mp_dtypes()
         self._stock.post_backward(self._group)
 
+    def leave_backward(self) -> None:
+        """Do the same, but leave the gradients as they are."""
+        self._group._training_state = type(self._group._training_state).POST_BACKWARD
+        self.reshard()
+
     def wait(self) -> None:
         """Wait for the gathering that is under way, if any."""
         self._group.wait_for_unshard()

@@ -206,7 +206,7 @@ class Unit(_torch.Group):
             self._model.expect_gradients()
             wanted = self._model.lockstep.meet(Event(Kind.OPTIONAL, self.number + 1, "averaging gradients"), flags)
         if wanted is None or not any(wanted):  # what is left is averaged when the backward pass ends
-            self.reshard()
+            self.leave_backward()
             return
         with _torch.without_subclasses():
             for weight, is_wanted in zip(self.weights, wanted, strict=True):
