@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_forge.common.compiled import uncompiled
 from lightning_forge.strategies import _torch, head_counts
+from lightning_forge.strategies.fsdp2 import tensor
 
 _Parameters = defaultdict[int, dict[str, nn.Parameter]]  # by the `id` of their module
 
@@ -34,11 +35,11 @@ def gathered(module: nn.Module, *, wrapper: nn.Module, keep: bool, weights: bool
     with torch.no_grad():
         for unit in FullyShardedDataParallel.fsdp_modules(wrapper):
             _gather_unit(unit, full, keep=keep, weights=weights)
-        _gather_parameters(module, full, keep=keep, weights=weights)
+        by_id = _gather_parameters(module, full, keep=keep, weights=weights)
     if not keep:
         yield module
         return
-    with uncompiled(module), contextlib.ExitStack() as changes:
+    with uncompiled(module), tensor.alone(by_id), contextlib.ExitStack() as changes:
         whole: defaultdict[int, dict[str, int]] = defaultdict(dict)
         for attribute in head_counts.divided_attributes(module):
             whole[id(attribute.layer)][attribute.name] = attribute.whole
@@ -58,7 +59,7 @@ def _gather_unit(unit: FullyShardedDataParallel, full: _Parameters, *, keep: boo
             full[id(owner)][name] = _on_cpu(value, value) if keep and weights else _without_data(shape, value)
 
 
-def _gather_parameters(module: nn.Module, full: _Parameters, *, keep: bool, weights: bool) -> None:
+def _gather_parameters(module: nn.Module, full: _Parameters, *, keep: bool, weights: bool) -> dict[int, nn.Parameter]:
     done: dict[int, nn.Parameter] = {}
     for owner in module.modules():
         if isinstance(owner, FullyShardedDataParallel):
@@ -77,6 +78,7 @@ def _gather_parameters(module: nn.Module, full: _Parameters, *, keep: bool, weig
             if isinstance(buffer, DTensor):  # it stands in as a frozen parameter
                 with _whole(buffer) as value:
                     full[id(owner)][name] = _on_cpu(value, buffer)
+    return done
 
 
 @contextlib.contextmanager
@@ -108,6 +110,7 @@ def _plain(module: nn.Module, parameters: dict[str, nn.Parameter], counts: dict[
     if _from_engine(plain.get("forward")):
         inner = getattr(plain.pop("forward"), "shadowed", None)
         plain.update({} if inner is None else {"forward": inner})
+    plain = {name: value for name, value in plain.items() if not type(value).__module__.startswith(__package__)}
     object.__setattr__(module, "__class__", _torch.class_before_sharding(module))
     object.__setattr__(module, "__dict__", plain)
     try:

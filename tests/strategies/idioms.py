@@ -2,6 +2,7 @@
 
 import copy
 import io
+from types import MappingProxyType
 
 import lightning.pytorch as pl
 import torch
@@ -289,7 +290,7 @@ class PenalizesWeights(Plain):
 
 
 class LogsGradientNorms(Plain):
-    trainer_arguments = {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2}
+    trainer_arguments = MappingProxyType({"gradient_clip_val": 0.1, "accumulate_grad_batches": 2})
 
     def on_before_optimizer_step(self, optimizer):
         for order in (2, "inf"):
@@ -347,7 +348,9 @@ class MarksWeights(Plain):
         self.net[0].weight.no_decay = self.net[1].up.weight.no_decay = True
 
     def configure_optimizers(self):
-        decays = [{"params": [each], "weight_decay": 0.5 * (not hasattr(each, "no_decay"))} for each in self.parameters()]
+        decays = [
+            {"params": [each], "weight_decay": 0.5 * (not hasattr(each, "no_decay"))} for each in self.parameters()
+        ]
         return torch.optim.SGD(decays, 0.1)
 
 
@@ -389,7 +392,9 @@ class Mixture(nn.Module):
 
     def forward(self, x):
         shares, chosen = self.router(x).softmax(1).max(1)
-        return x + torch.stack([share * self.experts[index](row) for share, index, row in zip(shares, chosen, x, strict=True)])
+        return x + torch.stack(
+            [share * self.experts[index](row) for share, index, row in zip(shares, chosen, x, strict=True)]
+        )
 
 
 class ExpertsInsideBlocks(Plain):

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lightning_forge import Compile, Export, MetaInit
+from lightning_forge.common.blocks import repeated_blocks
 from tests.helpers import make_trainer
 from tests.strategies.models import TOKENS, CallsChild
 
@@ -89,15 +90,20 @@ def assert_file_is(module, path="model.onnx", tolerance=2e-4):
     torch.testing.assert_close(torch.tensor(logits), module.logits(tokens), rtol=tolerance, atol=tolerance)
 
 
-def assert_all_three_work(runs, oracle=CallsChild, *, shards=1, **arguments):
-    """The losses, the share that a rank holds and the exported file, against a run in one process."""
+def assert_all_three_work(runs, oracle=CallsChild, *, shards=1, shared=0, **arguments):
+    """The losses, the share that a rank holds and the exported file, against a run in one process.
+
+    The blocks must be sharded, but for `shared` numbers that several of them use.
+    """
     expected, module = eager(oracle, accelerator=runs[0].built_on, **arguments)
     assert_same_training(runs, expected)
     assert_file_is(module)
     for run in runs:
         assert run.graphs
         assert [report.passed for report in run.exports] == [True]
-    assert sum(run.held for run in runs) * shards <= expected.held * len(runs) * 1.02
+    in_blocks = {p for block in repeated_blocks(module).values() for p in block.parameters()}
+    sharded = sum(p.numel() for p in in_blocks) - shared
+    assert sum(run.held for run in runs) / len(runs) <= (expected.held - sharded + sharded / shards) * 1.02
 
 
 def checkpoints(**arguments):

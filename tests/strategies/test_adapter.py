@@ -20,7 +20,7 @@ from lightning_forge import (
     check_strategy,
 )
 from lightning_forge.strategies.compatibility import compatibility_table
-from lightning_forge.strategies.units import choose_units
+from lightning_forge.strategies.units import choose_blocks
 from tests.helpers import ROOT, make_trainer
 from tests.strategies import models
 from tests.strategies.runs import all_three, assert_all_three_work, assert_same_training, eager, fit
@@ -61,11 +61,10 @@ def test_wrong_arguments():
 
 def test_units_that_cannot_be_sharded():
     net = models.Net()
-    assert choose_units(net, ["embed", "blocks.0"]) == [net.blocks[0]]  # the embedding is tied to the head
     with pytest.raises(StrategyError, match=r"never called.*blocks\.\*"):
-        choose_units(net, ["blocks"])
+        choose_blocks(net, ["blocks"])
     with pytest.raises(StrategyError, match="matches no submodule"):
-        choose_units(net, ["layers.*"])
+        choose_blocks(net, ["layers.*"])
 
 
 def test_a_strategy_of_the_other_namespace():

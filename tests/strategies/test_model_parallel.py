@@ -27,7 +27,7 @@ from tests.strategies.runs import (
 @pytest.mark.parametrize("model", [models.CallsChild, models.Flat, models.Manual])
 def test_an_unchanged_module(two_ranks, model):
     runs = two_ranks.run(fit, "forge_fsdp2", all_three(preflight=True, fullgraph=True), model)
-    assert_all_three_work(runs, model, shards=2)
+    assert_all_three_work(runs, model, shards=2, shared=models.WIDTH**2 * (model is models.Flat))
 
 
 @pytest.mark.slow

@@ -30,7 +30,6 @@ from lightning_forge.meta.recording.op_tables import (
     Function,
     chooses_a_kernel,
     is_autocast,
-
 )
 from lightning_forge.meta.recording.storage import (
     META,

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.distributed.utils import _apply_to_tensors
@@ -21,7 +22,7 @@ _C: Any = torch._C
 
 without_subclasses: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
 with_subclasses: Callable[[], contextlib.AbstractContextManager[None]] = _C._EnableTorchFunction
-untraced: Callable[[Any], Any] = torch._disable_dynamo  # `torch.compiler.disable` imports Dynamo at once
+untraced: Callable[[Any], Any] = _disable_dynamo  # `torch.compiler.disable` imports Dynamo at once
 is_wrapper: Callable[[Tensor], bool] = is_traceable_wrapper_subclass
 map_outputs: Callable[[Callable[[Tensor], Tensor], Any], Any] = _apply_to_tensors  # also looks into dataclasses
 
@@ -64,7 +65,7 @@ def laid_out_like(like: DTensor, shard: Tensor, cls: type[D]) -> D:
     spec: Any = like._spec
     if spec.tensor_meta.dtype != shard.dtype:
         spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=shard.dtype))
-    return cls(shard, spec, requires_grad=False)  # type: ignore[call-arg]
+    return cls(shard, spec, requires_grad=False)
 
 
 @functools.cache
@@ -77,6 +78,11 @@ def allow_foreach(cls: type) -> None:
 def put_parameter(owner: nn.Module, name: str, parameter: Tensor) -> None:
     """Set a parameter without the checks and hooks of `Module.__setattr__`."""
     owner._parameters[name] = parameter  # type: ignore[assignment]
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    """The dict in which a module keeps its buffers."""
+    return module._buffers
 
 
 def managed_parameters(module: nn.Module) -> list[Tensor]:

@@ -7,11 +7,12 @@ callbacks and the optimizers in its usual order, and their hooks see what they s
 import copy
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -36,10 +37,10 @@ def for_saving(checkpoint: dict[str, Any], *, distributed: bool, is_first: bool)
     such as a callback's average of the weights, is gathered.
     """
 
-    def whole(value: Tensor) -> Tensor | None:
+    def whole(value: Any) -> Tensor | None:
         if not isinstance(value, DTensor):
             return value
-        gathered = value.detach().full_tensor()
+        gathered = cast(DTensor, value.detach()).full_tensor()
         return gathered.cpu() if is_first else None
 
     def shard(value: Tensor) -> Tensor:
@@ -55,8 +56,9 @@ def for_saving(checkpoint: dict[str, Any], *, distributed: bool, is_first: bool)
 def read(module: nn.Module, path: Any, weights_only: bool | None, *, optimizers: bool) -> dict[str, Any]:
     """Read a checkpoint, of whose tensors a rank touches only its own part. Collective."""
     current = module.state_dict(keep_vars=True) | dict(module.named_parameters())
+    checkpoint: dict[str, Any]
     if os.path.isfile(path):
-        checkpoint: dict[str, Any] = torch.load(path, mmap=True, map_location="cpu", weights_only=weights_only)
+        checkpoint = torch.load(path, mmap=True, map_location="cpu", weights_only=weights_only)
         weights = checkpoint["state_dict"]
         for key, value in weights.items():
             if not tensor.is_sharded(like := current.get(key)) and _fits(value, like):
@@ -64,7 +66,7 @@ def read(module: nn.Module, path: Any, weights_only: bool | None, *, optimizers:
         return checkpoint
     if not os.path.isfile(os.path.join(path, _REST)):
         raise FileNotFoundError(f"{path} is neither a local file nor the folder of a distributed checkpoint.")
-    metadata = dcp.FileSystemReader(path).read_metadata()
+    metadata = FileSystemReader(path).read_metadata()
     flat: dict[str, Any] = {}
     likes = {}
     for name, item in metadata.state_dict_metadata.items():

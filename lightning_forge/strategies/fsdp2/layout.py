@@ -39,7 +39,7 @@ def lay_out(module: nn.Module, blocks: Sequence[nn.Module], taken: Collection[in
         casts: Whether blocks compute in another dtype, so that they cannot use a whole parameter.
     """
     places, names = places_of(module), {id(part): name for name, part in module.named_modules()}
-    free = {id(each): each for each in module.parameters() if id(each) not in taken and _can_shard(each, places)}
+    free: dict[int, Tensor] = {id(p): p for p in module.parameters() if id(p) not in taken and _can_shard(p, places)}
     uses = Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
     listed = Counter(id(part) for _, part in module.named_modules(remove_duplicate=False))
     inside = {id(part) for block in blocks for part in block.modules() if part is not block}
@@ -66,7 +66,9 @@ def lay_out(module: nn.Module, blocks: Sequence[nn.Module], taken: Collection[in
 
 def _can_shard(parameter: Tensor, places: dict[int, list[Place]]) -> bool:
     """FSDP2 needs rows in contiguous memory, and dense, real gradients."""
-    if nn.parameter.is_lazy(parameter) or any(getattr(owner, "sparse", 0) is True for owner, _ in places[id(parameter)]):
+    if nn.parameter.is_lazy(parameter) or any(
+        getattr(owner, "sparse", 0) is True for owner, _ in places[id(parameter)]
+    ):
         return False
     return bool(parameter.ndim and parameter.numel()) and parameter.is_contiguous() and not parameter.is_complex()
 

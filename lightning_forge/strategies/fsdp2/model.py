@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import types
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -34,15 +35,15 @@ class _Holder(nn.Module):
 
 
 class _Ignored:
-    """Keeps a value on a module, but not on its copies, and out of the search for deferred tensors."""
+    """Keeps a value on a module, but not on its copies, and out of the reach of code that walks its attributes."""
 
-    __slots__ = ("value",)
+    __slots__ = ("cell",)
 
-    def __init__(self, value: Any = None) -> None:
-        self.value = value
+    def __init__(self, value: Any) -> None:
+        self.cell = types.CellType(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, ()
+        return tuple, ()
 
 
 class ShardedModel:
@@ -67,7 +68,7 @@ class ShardedModel:
         self._places = [[places[id(each)] for each in unit.parameters] for unit in self._layouts]
         self._holders = [self._shard(*pair, policy) for pair in zip(self._layouts, self._places, strict=True)]
         self._units: list[Unit] = []
-        self._sources: list[tensor.Source] = []
+        self._sources: list[tensor.Provenance] = []
         self._whole: list[Tensor] = []
         self._accumulated: set[int] = set()
         self._written: set[Unit | None] = {None}
@@ -76,7 +77,8 @@ class ShardedModel:
     @staticmethod
     def of(module: nn.Module | None) -> "ShardedModel | None":
         """Return what has sharded `module`, if anything has."""
-        return None if module is None else getattr(vars(module).get(_ATTRIBUTE), "value", None)
+        kept = getattr(module, _ATTRIBUTE, None)
+        return kept.cell.cell_contents if isinstance(kept, _Ignored) else None
 
     def _shard(self, unit: layout.UnitLayout, places: list[list[Any]], policy: MixedPrecisionPolicy) -> nn.Module:
         if policy.param_dtype is not None and not unit.is_nested:  # the rest of the model computes as without it
@@ -116,7 +118,6 @@ class ShardedModel:
             if find := sharded.get(id(parameter)):
                 tensor.adopt(parameter, self._source(name, find))
             else:
-                tensor.mark_whole(parameter)
                 self._whole.append(parameter)
 
     def _unit(self, plan: layout.UnitLayout, holder: nn.Module, places: list[list[Any]]) -> Unit:
@@ -129,13 +130,13 @@ class ShardedModel:
             unit.run_around(layer)
         return unit
 
-    def _source(self, name: str, find: Callable[[], Tensor]) -> tensor.Source:
+    def _source(self, name: str, find: Callable[[], Tensor]) -> tensor.Provenance:
         def find_gradient() -> Tensor | None:
             with _torch.without_subclasses():
                 return find().grad
 
-        gradient = tensor.Source(self, f"{name}.grad", len(self._sources), find_gradient)
-        self._sources += [gradient, tensor.Source(self, name, len(self._sources) + 1, find, gradient)]
+        gradient = tensor.Provenance(self, f"{name}.grad", len(self._sources), find_gradient)
+        self._sources += [gradient, tensor.Provenance(self, name, len(self._sources) + 1, find, gradient)]
         return self._sources[-1]
 
     # What units and sharded tensors call.
@@ -195,6 +196,9 @@ class ShardedModel:
 
     def average_gradients_until(self, stack: contextlib.ExitStack) -> None:
         """End each backward pass that makes a gradient by averaging, until the stack is closed."""
+        for parameter in self._whole:
+            tensor.uncover(parameter)
+            stack.callback(tensor.mark_whole, parameter)
         for parameter in (*self._whole, *(weight.parameter for unit in self._units for weight in unit.weights)):
             if parameter.is_floating_point() or parameter.is_complex():
                 trains = parameter.requires_grad  # a frozen one takes no hook, and may be unfrozen later

@@ -4,12 +4,13 @@ An operation on each element, and a norm, runs on the shards. Every other operat
 writes to them goes back to the shards.
 """
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -26,9 +27,10 @@ from lightning_forge.strategies.ranks.lockstep import Event, Kind, Lockstep
 
 Function = Callable[..., Any]
 _SOURCE = "_forge_source"
+_stand_ins: list[Mapping[int, Tensor]] = []
 
 
-class Model(Protocol):
+class TensorOwner(Protocol):
     """What a sharded tensor needs of the model that it belongs to.
 
     Attributes:
@@ -43,7 +45,7 @@ class Model(Protocol):
 
 
 @dataclasses.dataclass(eq=False)
-class Source:
+class Provenance:
     """What a sharded tensor shows.
 
     Attributes:
@@ -53,16 +55,16 @@ class Source:
         writes: How often it has been written.
     """
 
-    model: Model
+    model: TensorOwner
     name: str
     number: int = 0
     find: Callable[[], Any] = lambda: None
-    gradient: "Source | None" = None
+    gradient: "Provenance | None" = None
     writes: int = 0
 
-    def derived(self) -> "Source":
+    def derived(self) -> "Provenance":
         """Return the source of a tensor that is computed from this one."""
-        return Source(self.model, self.name)
+        return Provenance(self.model, self.name)
 
     def note_write(self) -> None:
         """Count a write."""
@@ -76,6 +78,9 @@ class _ActsWhole:
     @classmethod
     @_torch.untraced
     def __torch_function__(cls, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _stand_ins:
+            args, kwargs = pytree.tree_map_only(_ActsWhole, _stand_in, (args, kwargs or {}))
+            return function(*args, **kwargs)
         with _torch.without_subclasses():
             return _call(function, args, kwargs or {})
 
@@ -102,13 +107,17 @@ class _Sharded(_ActsWhole):
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
         """A copy of a parameter is whole, since the copy of its module has no unit to gather it."""
-        if isinstance(self, nn.Parameter):
+        if _is_parameter(self):
             return nn.Parameter(self.detach().full_tensor().clone(), self.requires_grad)
         return sharded_like(self, self.to_local().clone())
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         whole = self.detach().full_tensor()
-        return (nn.Parameter(whole, self.requires_grad) if isinstance(self, nn.Parameter) else whole).__reduce_ex__(2)
+        return (nn.Parameter(whole, self.requires_grad) if _is_parameter(self) else whole).__reduce_ex__(2)
+
+
+def _is_parameter(tensor: object) -> bool:
+    return isinstance(tensor, nn.Parameter)
 
 
 class ShardedTensor(_Sharded, DTensor):  # type: ignore[misc]
@@ -131,7 +140,7 @@ class _ShardedParameter(_Sharded):
 
 
 class _WholeParameter:
-    """Mixed into the class of a parameter that is not sharded, so that code can treat all of a model's alike."""
+    """Mixed into the class of a parameter that is not sharded, so that all can be read alike after a run."""
 
     __slots__ = ()
 
@@ -142,7 +151,7 @@ class _WholeParameter:
     to_local = full_tensor
 
 
-class _GatheredView(_ActsWhole, Tensor):  # type: ignore[misc]
+class _GatheredView(_ActsWhole, Tensor):
     """A view of a gathered tensor, such as a row. What is written to it goes back to the shards."""
 
     gathered: "_Gathered"
@@ -166,12 +175,12 @@ def _set_class(tensor: Tensor, cls: type) -> None:
 
 
 def mark_whole(parameter: Tensor) -> None:
-    """Give a plain parameter the `full_tensor` and `to_local` that the sharded ones have."""
+    """Give a plain parameter the `full_tensor` and `to_local` that the sharded ones have, until `uncover`."""
     if type(parameter) is nn.Parameter:
         _set_class(parameter, _mixed(_WholeParameter, nn.Parameter))
 
 
-def adopt(parameter: Tensor, source: Source) -> None:
+def adopt(parameter: Tensor, source: Provenance) -> None:
     """Make a parameter act as the weight `source`."""
     vars(parameter)[_SOURCE] = source
     _torch.allow_foreach(ShardedTensor)
@@ -189,8 +198,24 @@ def cover(parameter: Tensor) -> None:
 
 def uncover(parameter: Tensor) -> None:
     """Have them go to its own data."""
-    if isinstance(parameter, _ShardedParameter):
+    if isinstance(parameter, _ShardedParameter | _WholeParameter):
         _set_class(parameter, type(parameter).__bases__[1])
+
+
+@contextlib.contextmanager
+def alone(gathered: Mapping[int, Tensor]) -> Iterator[None]:
+    """Work on one rank: `gathered` stands in for parameters, by their ids, and any other tensor is torch's DTensor."""
+    _stand_ins.append(gathered)
+    try:
+        yield
+    finally:
+        _stand_ins.pop()
+
+
+def _stand_in(tensor: Any) -> Tensor:
+    if id(tensor) in _stand_ins[-1]:
+        return _stand_ins[-1][id(tensor)]
+    return plain(tensor) if is_sharded(tensor) else _unwatched(tensor)
 
 
 def is_sharded(value: object) -> bool:
@@ -198,9 +223,9 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, _Sharded)
 
 
-def source_of(tensor: Any) -> Source:
+def source_of(tensor: Any) -> Provenance:
     """Return what a sharded tensor shows."""
-    source: Source = vars(tensor)[_SOURCE]
+    source: Provenance = vars(tensor)[_SOURCE]
     return source
 
 
@@ -219,7 +244,7 @@ def plain(tensor: Any) -> DTensor:
         return _torch.laid_out_like(_dtensor(tensor), _shard(tensor), DTensor)
 
 
-def sharded_like(like: Any, shard: Tensor, source: Source | None = None) -> Tensor:
+def sharded_like(like: Any, shard: Tensor, source: Provenance | None = None) -> Tensor:
     """Return a tensor that is laid out as the DTensor `like`, with this shard."""
     with _torch.without_subclasses():
         if not is_sharded(like):
@@ -367,8 +392,12 @@ def _set_gradient(tensor: Any, gradient: Any = None) -> None:
 
 
 _ACCESSORS: dict[str, Function] = {
-    **{"data.get": _alias, "detach": _alias, "data.set": _set_data},
-    **{"grad.get": _get_gradient, "grad.set": _set_gradient, "__delete__": _set_gradient},
+    "data.get": _alias,
+    "detach": _alias,
+    "data.set": _set_data,
+    "grad.get": _get_gradient,
+    "grad.set": _set_gradient,
+    "__delete__": _set_gradient,
 }
 
 

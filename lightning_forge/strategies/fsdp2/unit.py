@@ -21,7 +21,7 @@ Place = tuple[nn.Module, str]
 BACKWARD, FORWARD = 1 << 30, 3 << 30
 
 
-class Model(Protocol):
+class UnitOwner(Protocol):
     """What a unit needs of the model that it belongs to."""
 
     lockstep: Lockstep
@@ -100,7 +100,7 @@ class Unit(_torch.Group):
         wanted: For each weight, whether some rank has a gradient to average now. None if the ranks have not agreed.
     """
 
-    def __init__(self, model: Model, number: int, name: str, holder: nn.Module) -> None:
+    def __init__(self, model: UnitOwner, number: int, name: str, holder: nn.Module) -> None:
         super().__init__(holder)
         self._model, self.number, self.name = model, number, name
         self.weights: list[Weight] = []
