@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
+from lightning_forge.common import trees
 from lightning_forge.common.compiled import uncompiled
 from lightning_forge.strategies import _torch, head_counts
 from lightning_forge.strategies.fsdp2 import tensor
@@ -44,7 +45,7 @@ def gathered(module: nn.Module, *, wrapper: nn.Module, keep: bool, weights: bool
         for attribute in head_counts.divided_attributes(module):
             whole[id(attribute.layer)][attribute.name] = attribute.whole
         for part in [part for part in module.modules() if _torch.unwrapped(part) is part]:
-            changes.enter_context(_plain(part, full[id(part)], whole[id(part)]))
+            changes.enter_context(_plain(part, full[id(part)], _with_gathered(part, by_id) | whole[id(part)]))
         yield module
 
 
@@ -104,9 +105,9 @@ def _without_data(shape: torch.Size, like: torch.Tensor) -> nn.Parameter:
 
 
 @contextlib.contextmanager
-def _plain(module: nn.Module, parameters: dict[str, nn.Parameter], counts: dict[str, int]) -> Iterator[None]:
+def _plain(module: nn.Module, parameters: dict[str, nn.Parameter], changed: dict[str, Any]) -> Iterator[None]:
     cls, attributes = type(module), vars(module)
-    plain = _torch.rebuilt_attributes(module, parameters, keep_hook=lambda hook: not _from_engine(hook)) | counts
+    plain = _torch.rebuilt_attributes(module, parameters, keep_hook=lambda hook: not _from_engine(hook)) | changed
     if _from_engine(plain.get("forward")):
         inner = getattr(plain.pop("forward"), "shadowed", None)
         plain.update({} if inner is None else {"forward": inner})
@@ -124,6 +125,16 @@ def _plain(module: nn.Module, parameters: dict[str, nn.Parameter], counts: dict[
     finally:
         object.__setattr__(module, "__dict__", attributes)
         object.__setattr__(module, "__class__", cls)
+
+
+def _with_gathered(module: nn.Module, gathered: dict[int, nn.Parameter]) -> dict[str, Any]:
+    """The lists and dicts in which a module keeps parameters besides its own table, with the gathered ones."""
+    kept = {name: x for name, x in vars(module).items() if name != "_parameters" and type(x) in (list, tuple, dict)}
+    return {
+        name: trees.map_tensors(lambda each: gathered.get(id(each), each), value)
+        for name, value in kept.items()
+        if any(id(each) in gathered for _, each in trees.leaves(value))
+    }
 
 
 def _from_engine(function: Any) -> bool:

@@ -371,7 +371,7 @@ class HeadForEachRank(Plain):
         self.heads = nn.ModuleList(self.head() for _ in range(4))
 
     def loss(self, batch):
-        return self.heads[self.global_rank + self.global_step % 2](self.net(batch)).square().mean()
+        return self.heads[(self.global_rank + self.global_step % 2) % 4](self.net(batch)).square().mean()
 
 
 class BlockForEachRank(HeadForEachRank):

@@ -215,7 +215,7 @@ class Replica:
         else:
             new = tensor.data  # which has neither hooks nor a gradient, and counts its writes apart
         if type(new) is Tensor and type(tensor) is not Tensor and isinstance(tensor, nn.Parameter):
-            new = new.as_subclass(type(tensor) if issubclass(type(tensor), nn.Parameter) else nn.Parameter)
+            new = new.as_subclass(tensor.__class__ if issubclass(tensor.__class__, nn.Parameter) else nn.Parameter)
         elif isinstance(tensor, nn.Parameter):
             new = nn.Parameter(new, requires_grad=False)
         if isinstance(tensor, nn.Parameter) and not _torch.is_fake(tensor):

@@ -37,7 +37,7 @@ def for_saving(checkpoint: dict[str, Any], *, distributed: bool, is_first: bool)
     such as a callback's average of the weights, is gathered.
     """
 
-    def whole(value: Any) -> Tensor | None:
+    def whole(value: Tensor) -> Tensor | None:
         if not isinstance(value, DTensor):
             return value
         gathered = cast(DTensor, value.detach()).full_tensor()
@@ -56,9 +56,8 @@ def for_saving(checkpoint: dict[str, Any], *, distributed: bool, is_first: bool)
 def read(module: nn.Module, path: Any, weights_only: bool | None, *, optimizers: bool) -> dict[str, Any]:
     """Read a checkpoint, of whose tensors a rank touches only its own part. Collective."""
     current = module.state_dict(keep_vars=True) | dict(module.named_parameters())
-    checkpoint: dict[str, Any]
     if os.path.isfile(path):
-        checkpoint = torch.load(path, mmap=True, map_location="cpu", weights_only=weights_only)
+        checkpoint: dict[str, Any] = torch.load(path, mmap=True, map_location="cpu", weights_only=weights_only)
         weights = checkpoint["state_dict"]
         for key, value in weights.items():
             if not tensor.is_sharded(like := current.get(key)) and _fits(value, like):
@@ -66,6 +65,10 @@ def read(module: nn.Module, path: Any, weights_only: bool | None, *, optimizers:
         return checkpoint
     if not os.path.isfile(os.path.join(path, _REST)):
         raise FileNotFoundError(f"{path} is neither a local file nor the folder of a distributed checkpoint.")
+    return _read_folder(path, current, weights_only, optimizers=optimizers)
+
+
+def _read_folder(path: Any, current: dict[str, Any], weights_only: bool | None, *, optimizers: bool) -> dict[str, Any]:
     metadata = FileSystemReader(path).read_metadata()
     flat: dict[str, Any] = {}
     likes = {}
@@ -85,11 +88,11 @@ def read(module: nn.Module, path: Any, weights_only: bool | None, *, optimizers:
                 flat[name] = torch.empty(item.size, dtype=item.properties.dtype, device="cpu")
     dcp.load(flat, checkpoint_id=path)  # type: ignore[attr-defined]
     sections = _nested({metadata.planner_data[name]: value for name, value in (flat | likes).items()})
-    checkpoint = torch.load(os.path.join(path, _REST), map_location="cpu", weights_only=weights_only)
-    checkpoint["state_dict"] = sections.pop("state_dict", {})
+    rest: dict[str, Any] = torch.load(os.path.join(path, _REST), map_location="cpu", weights_only=weights_only)
+    rest["state_dict"] = sections.pop("state_dict", {})
     if sections:
-        checkpoint["optimizer_states"] = [{"state": {}} | sections[f"optimizer_{n}"] for n in range(len(sections))]
-    return checkpoint
+        rest["optimizer_states"] = [{"state": {}} | sections[f"optimizer_{n}"] for n in range(len(sections))]
+    return rest
 
 
 def own_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

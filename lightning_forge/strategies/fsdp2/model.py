@@ -246,6 +246,17 @@ class ShardedModel:
         finally:
             self.is_in_step, self.keeps_for_backward = before
 
+    @contextlib.contextmanager
+    def showing_shards(self) -> Iterator[None]:
+        """Have every parameter stand for its shard. A signal's handler may save a checkpoint while a unit runs."""
+        running = [each.parameter for unit in self._units for each in unit.weights]
+        running = [parameter for parameter in running if not tensor.is_sharded(parameter)]
+        with contextlib.ExitStack() as stack:
+            for parameter in running:
+                tensor.cover(parameter)
+                stack.callback(tensor.uncover, parameter)
+            yield
+
     def release(self) -> None:
         """Free what has been kept for a backward pass."""
         for unit in self._units:

@@ -9,7 +9,7 @@ AUTOGRAD = frozenset(
     {
         *("requires_grad.get", "requires_grad.set", "requires_grad_", "grad_fn.get", "is_leaf.get", "detach_"),
         *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "__hash__", "__dir__"),
-        *("_backward_hooks.get", "_backward_hooks.set", "_has_compatible_shallow_copy_type"),
+        *("_backward_hooks.get", "_backward_hooks.set"),
         *("_post_accumulate_grad_hooks.get", "_post_accumulate_grad_hooks.set"),
     }
 )

@@ -232,7 +232,8 @@ class FSDP2Mixin(NamedStrategyMixin, _lightning.ModelParallelInternals):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module is not None
-        return self.lightning_module.state_dict()
+        with self._shard().showing_shards():
+            return self.lightning_module.state_dict()
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         assert self.lightning_module is not None

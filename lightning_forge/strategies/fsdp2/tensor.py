@@ -362,17 +362,21 @@ def _alias(tensor: Any) -> Tensor:
     return sharded_like(tensor, _shard(tensor), source_of(tensor))
 
 
-def _set_data(tensor: Any, data: Any) -> None:
-    if data is tensor:
-        return
+def _can_take(tensor: Any, data: Any) -> bool:
+    """`Module.to` asks this before it converts a parameter."""
     old, new = _shaped(tensor), _shaped(data) if is_sharded(data) else data
     if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
         raise StrategyError(
             f"`{source_of(tensor).name}` is sharded, so it cannot become {new.dtype} of shape {tuple(new.shape)} on "
             f"{new.device}. Make that change in `configure_model`, or to a `copy.deepcopy` of the model."
         )
-    with torch.no_grad():
-        _call(Tensor.copy_, (tensor, data), {})
+    return True
+
+
+def _set_data(tensor: Any, data: Any) -> None:
+    if data is not tensor and _can_take(tensor, data):
+        with torch.no_grad():
+            _call(Tensor.copy_, (tensor, data), {})
 
 
 def _get_gradient(tensor: Any) -> Tensor | None:
@@ -395,6 +399,7 @@ _ACCESSORS: dict[str, Function] = {
     "data.get": _alias,
     "detach": _alias,
     "data.set": _set_data,
+    "_has_compatible_shallow_copy_type": _can_take,
     "grad.get": _get_gradient,
     "grad.set": _set_gradient,
     "__delete__": _set_gradient,
