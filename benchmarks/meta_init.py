@@ -162,8 +162,11 @@ def rows(runs: dict[str, dict[str, list[float]]]) -> list[Row]:
         time("From safetensors, against a memory map", "safetensors", "from_pretrained", 1.0),
         time("Reading slices", *readers, None),
         Row.of("Reading slices: memory", "MiB", *(runs[name]["peak_mib"] for name in readers), readers[1]),
-        time("20,000 small tensors", "small", "small, eager", 3.0),
-        time("20,000 small tensors from `weights=`", "small, loaded", "small, eager and load", 3.0),
+        Row.of(
+            "Each of 20,000 small tensors", "ms", [seconds / 20 for seconds in runs["small"]["seconds"]], target=1.0
+        ),
+        time("20,000 small tensors", "small", "small, eager", None),
+        time("20,000 small tensors from `weights=`", "small, loaded", "small, eager and load", None),
         *(memory(f"{mode}{dtype}") for dtype in ("", ", bf16") for mode in ("exact", "fast", "safetensors")),
         time("Ten times the layers", "300 layers", "30 layers", 12.0),
     ]

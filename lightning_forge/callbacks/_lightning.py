@@ -39,6 +39,11 @@ def must_wait(callback: object, hook: str) -> bool:
     return isinstance(callback, _NEED_LAYERS) or (hook != "configure_model" and builds_in_setup(callback))
 
 
+def freezes(callback: object) -> bool:
+    """Whether a callback's `setup` freezes layers (callbacks/finetuning.py)."""
+    return isinstance(callback, tuple(namespace.callbacks.BaseFinetuning for namespace in _NAMESPACES))
+
+
 def builds_in_setup(callback: object) -> bool:
     """Whether a callback's `setup` builds and copies the model (callbacks/weight_averaging.py)."""
     return isinstance(callback, _AVERAGING)

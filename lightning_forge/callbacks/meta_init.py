@@ -1,5 +1,6 @@
 """The `MetaInit` callback."""
 
+import contextlib
 import functools
 import itertools
 import warnings
@@ -39,8 +40,8 @@ class MetaInit(ForgeCallback):
     """Records `configure_model` without allocating anything, then materializes the model where it will run.
 
     A model that was built earlier under `meta_init()`, or on the meta device, is materialized too. When a run
-    resumes from `ckpt_path`, initialization is skipped. Finetuning, pruning and SWA callbacks are set up once the
-    layers exist.
+    resumes from `ckpt_path`, initialization is skipped. Finetuning, pruning and SWA callbacks that need layers
+    are set up once those exist.
 
     Args:
         init: "exact" gives the weights of eager construction under the same seed, bit for bit. "fast" gives the
@@ -108,15 +109,19 @@ class MetaInit(ForgeCallback):
         else:
             return self._build(trainer, pl_module, lambda: None)
         waiting = [other for other in callbacks if _lightning.must_wait(other, name)]
-        self._hooks = [Interceptor(callback, "setup", self._once_built).install() for callback in waiting]
+        for other in waiting:
+            is_due = _lightning.freezes(other) and next(pl_module.parameters(), None) is not None
+            self._hooks.append(Interceptor(other, "setup", functools.partial(self._once_built, is_due)).install())
         self._hooks.append(Interceptor(pl_module, name, functools.partial(build, trainer, pl_module)).install())
         self._is_building = True
 
-    def _once_built(self, setup: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        if self._is_building:
-            self._postponed.append(functools.partial(setup, *args, **kwargs))
-        else:
-            setup(*args, **kwargs)
+    def _once_built(self, is_due: bool, setup: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        if not self._is_building:
+            return setup(*args, **kwargs)
+        if is_due:  # as without this callback, so that layers which are added later are left alone
+            with contextlib.suppress(AttributeError, LookupError, TypeError):  # its layers are among those
+                return setup(*args, **kwargs)
+        self._postponed.append(functools.partial(setup, *args, **kwargs))
 
     def _build_after(
         self, trainer: pl.Trainer, module: pl.LightningModule, setup: Callable[..., None], /, *args: Any, **kwargs: Any

@@ -14,7 +14,7 @@ from lightning_forge.callbacks.meta_init import MetaInit
 from lightning_forge.common import trees
 from lightning_forge.common.arguments import as_tuple, import_object
 from lightning_forge.common.methods import Interceptor
-from lightning_forge.meta import materialize, meta_init, settle_generators
+from lightning_forge.meta import materialize, meta_init
 
 
 class ForgeCLI(LightningCLI):
@@ -45,7 +45,6 @@ class ForgeCLI(LightningCLI):
             return build(cls, *args, **kwargs)
         with meta_init():
             module = build(cls, *args, **kwargs)
-        settle_generators()  # so that a data module splits its data as it would after an eager model
         self._deferred.append(module)
         return module
 

@@ -2,9 +2,8 @@
 
 from lightning_forge.meta._torch import local_index
 from lightning_forge.meta.materialization import Materialization, materialize, prepare
-from lightning_forge.meta.recording.context import is_meta_init, meta_init
+from lightning_forge.meta.recording.context import deferring, is_meta_init, meta_init
 from lightning_forge.meta.recording.discovery import is_on_meta_device
-from lightning_forge.meta.replay.executor import settle_generators
 from lightning_forge.meta.report import MetaInitReport
 from lightning_forge.meta.settings import INITS, InitSettings, Resume
 
@@ -14,11 +13,11 @@ __all__ = [
     "Materialization",
     "MetaInitReport",
     "Resume",
+    "deferring",
     "is_meta_init",
     "is_on_meta_device",
     "local_index",
     "materialize",
     "meta_init",
     "prepare",
-    "settle_generators",
 ]

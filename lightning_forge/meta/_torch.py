@@ -75,6 +75,21 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     _C._swap_tensor_impl(first, second)
 
 
+def write_count(tensor: Tensor) -> int:
+    """How often a tensor or its views have been written in place, where torch counts that."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def innermost_function_mode() -> object:
+    """The torch function mode that this thread has entered last (torch/overrides.py)."""
+    return torch.overrides._get_current_function_mode()
+
+
+def tensors_on_storage(tensor: Tensor) -> int:
+    """How many tensors share the storage of this one, itself included."""
+    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1
+
+
 def copy_lazy_signs(source: Tensor, target: Tensor) -> None:
     """Give `target` the lazy conjugation and negation of `source`."""
     _C._set_conj(target, source.is_conj())

@@ -12,17 +12,18 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_forge.common import sandbox
 from lightning_forge.common.checkpoints import LoadResult, WeightsError, WeightSource, open_weights, peft
-from lightning_forge.common.checkpoints.loading import load_state_dict, read_state_dict
+from lightning_forge.common.checkpoints.loading import load_state_dict, plainly_loaded, read_state_dict
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ForgeWarning
 from lightning_forge.meta import _torch, conversion, plain_meta
-from lightning_forge.meta.recording import discovery
-from lightning_forge.meta.recording.context import meta_init
+from lightning_forge.meta.recording import discovery, transformers
+from lightning_forge.meta.recording.context import deferring
 from lightning_forge.meta.recording.discovery import is_on_meta_device
 from lightning_forge.meta.recording.storage import checkpoint_tensor, deferred_storages
 from lightning_forge.meta.settings import InitSettings
@@ -38,7 +39,7 @@ def record_checkpoints(module: nn.Module, settings: InitSettings, files: context
     if resume and resume.path and (is_deferred or weights):
         advice = "MetaInit initializes the model and leaves the checkpoint to Lightning."
         resumed = _open(resume.path, files, advice if resume.may_be_unreadable else None)
-    if resumed and weights and not _predict(module, resumed, rename=False).missing:
+    if resumed and weights and not _resume(module, resumed, dry_run=True).missing:
         weights = None
     advice = "MetaInit resumes without `weights`, so whatever the run's checkpoint lacks is initialized."
     source = _open(weights, files, advice if resume else None) if weights else None
@@ -52,7 +53,7 @@ def record_checkpoints(module: nn.Module, settings: InitSettings, files: context
     if source:
         fields = _report_fields(source, _load_weights(module, source, settings))
     if resumed and is_deferred:
-        base, fields = fields, _report_fields(resumed, _load(module, resumed, rename=False, to_real=False))
+        base, fields = fields, _report_fields(resumed, _resume(module, resumed))
         if base:
             missing = tuple(key for key in fields["missing"] if key in base["missing"])
             fields |= {"missing": missing, "base_weights": base["weights"]}
@@ -70,6 +71,25 @@ def _open(path: str, files: contextlib.ExitStack, warning: str | None) -> Weight
         return None
 
 
+def _resume(module: nn.Module, source: WeightSource, *, dry_run: bool = False) -> LoadResult:
+    """Take from a run's checkpoint the tensors that its `load_state_dict` will just overwrite.
+
+    That call is still to come, so none of the model's own code for loading runs here.
+    """
+    with deferring(), torch.no_grad():
+        state = _state_dict(source)
+        result = load_state_dict(module, state, rename=False, dry_run=True)
+        copied = plainly_loaded(module)
+        keys = [key for key in copied if key in source.shapes and source.shapes[key] == copied[key].shape]
+        with _CopyMode(to_deferred=not dry_run, to_real=False):
+            for key in keys:
+                copied[key].copy_(state[key])
+    taken, parameters = {id(copied[key]) for key in keys}, dict(module.named_parameters(remove_duplicate=False))
+    left = [key for key in state if key in parameters and id(parameters[key]) not in taken]
+    missing = (*(key for key in result.missing if id(parameters.get(key)) not in taken), *left)
+    return dataclasses.replace(result, missing=missing, loaded=len(keys))
+
+
 def _report_fields(source: WeightSource, result: LoadResult) -> dict[str, Any]:
     keys = {"missing": result.missing + result.new_adapters, "unexpected": result.unexpected}
     return {"weights": source.path, "loaded": result.loaded, "renamed": result.renamed, **keys}
@@ -77,7 +97,7 @@ def _report_fields(source: WeightSource, result: LoadResult) -> dict[str, Any]:
 
 def _load_weights(module: nn.Module, source: WeightSource, settings: InitSettings) -> LoadResult:
     """Check that the checkpoint fits before anything changes, then load it."""
-    result = _predict(module, source, rename=True)
+    result = _predict(module, source)
     if result.missing or result.unexpected or result.errors:  # the model's hooks may yet make it fit
         with _undone(module):
             result = _load(module, source, to_deferred=False, to_real=False)
@@ -92,6 +112,11 @@ def _check(module: nn.Module, source: WeightSource, result: LoadResult, strict: 
     """Raise if the checkpoint does not fit. Otherwise return what is wrong with the weights that it leaves, if any."""
     if result.errors or not result.loaded:
         raise result.error(source.path, keys=strict or not result.loaded)
+    if transformers.has_older_names(module, result.missing, result.unexpected):
+        advice = (
+            "transformers renames such keys as it loads. Build the model with `from_pretrained`, which is deferred too."
+        )
+        raise result.error(source.path, advice)
     risk = ""
     if frozen := _frozen_and_random(module, result.missing):
         risk = (
@@ -117,20 +142,18 @@ def _frozen_and_random(module: nn.Module, keys: tuple[str, ...]) -> list[str]:
     return [key for key in frozen if any(v.node.last_draw >= 0 or plain_meta.is_blank(v) for v in versions[key])]
 
 
-def _predict(module: nn.Module, source: WeightSource, *, rename: bool) -> LoadResult:
-    with meta_init():
-        return load_state_dict(module, _state_dict(source), rename=rename, dry_run=True)
+def _predict(module: nn.Module, source: WeightSource) -> LoadResult:
+    with deferring():
+        return load_state_dict(module, _state_dict(source), dry_run=True)
 
 
-def _load(
-    module: nn.Module, source: WeightSource, *, rename: bool = True, to_deferred: bool = True, to_real: bool
-) -> LoadResult:
+def _load(module: nn.Module, source: WeightSource, *, to_deferred: bool = True, to_real: bool) -> LoadResult:
     """Run `load_state_dict`. Extra state, which cannot be deferred, is treated like the tensors that have data."""
-    with meta_init():
+    with deferring():
         state = _state_dict(source)
         held_back = [] if to_real else [state.pop(key) for key in list(state) if key.endswith(_EXTRA_STATE)]
         with _CopyMode(to_deferred=to_deferred, to_real=to_real):
-            result = load_state_dict(module, state, rename=rename)
+            result = load_state_dict(module, state)
     missing = tuple(key for key in result.missing if not (held_back and key.endswith(_EXTRA_STATE)))
     return dataclasses.replace(result, missing=missing, loaded=result.loaded + len(held_back))
 

@@ -109,11 +109,20 @@ def prepare(module: nn.Module, settings: InitSettings) -> "Materialization":
             pending = _pending_in(held)
             origins = tracking.origins_of(deferred.version for deferred in _storages(pending.values()))
             parameters = sum(parameter.numel() for parameter in module.parameters())
+            tracking.notice_draws(origins)
+            lost = [item.name for item in pending.values() if any(d.has_lost_write for d in _storages([item]))]
+        if lost:
+            raise MaterializeError(
+                f"Another thread wrote to {listing(lost)} while `meta_init()` was recording, and that is lost. Let the "
+                "threads only read the files, and load or initialize the weights in the thread that builds the model."
+            )
         if settings.init == "exact" and any(origin.is_disturbed for origin in origins):
             raise MaterializeError(
-                "Another thread drew random numbers while `meta_init()` was recording, as it does when a layer is "
-                "built in a worker thread, so the weights would not be eager's. Build all layers in one thread, or "
-                'pass `init="fast"`, which promises only their distributions.'
+                "Random numbers were drawn that are not eager's. Another thread drew them while `meta_init()` was "
+                "recording, as when a layer is built in a worker thread. Or they were drawn after the block, as by "
+                "`random_split`, and this model is too large to tell where it leaves the generator. Build all layers "
+                "in one thread, and call `torch.manual_seed` right after the block. Or pass "
+                '`init="fast"`, which promises only the weights\' distributions.'
             )
     report = MetaInitReport(settings.init, parameters, 0, 0, time.perf_counter() - start, **fields)
     return Materialization(settings, pending, origins, files, report)

@@ -18,7 +18,7 @@ from lightning_forge.meta.graph import (
     map_arguments,
 )
 from lightning_forge.meta.recording import discovery
-from lightning_forge.meta.recording.context import meta_init
+from lightning_forge.meta.recording.context import deferring
 from lightning_forge.meta.recording.discovery import TensorRef
 from lightning_forge.meta.recording.op_tables import OVERWRITES, written_tensors
 from lightning_forge.meta.recording.storage import (
@@ -48,7 +48,7 @@ def adopt_plain_meta(module: nn.Module) -> list[TensorRef]:
             item for item in held if any(is_blank(deferred.version) for deferred in deferred_storages(item.tensor))
         ]
     if found:
-        with meta_init():
+        with deferring():
             for item in found:
                 item.tensor.dim()  # lets the function mode see it
     return found
@@ -69,7 +69,7 @@ def record_resets(module: nn.Module) -> tuple[str, ...]:
     blank = adopt_plain_meta(module)
     if not blank:
         return ()
-    with meta_init():
+    with deferring():
         shards = {id(item.tensor): _unshard(item) for item in blank if _torch.is_dtensor(item.tensor)}
         with _torch.no_torch_function():
             tensors = [shards.get(id(item.tensor), item.tensor) for item in blank]

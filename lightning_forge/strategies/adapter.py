@@ -13,7 +13,7 @@ from torch import nn
 from lightning_forge.common.console import print_line
 from lightning_forge.compiler import CompileSettings
 from lightning_forge.errors import ForgeWarning, StrategyError
-from lightning_forge.meta import InitSettings, Materialization, meta_init, prepare
+from lightning_forge.meta import InitSettings, Materialization, deferring, prepare
 from lightning_forge.strategies import compatibility, head_counts
 from lightning_forge.strategies.mixin import ForgeStrategyMixin
 from lightning_forge.strategies.ranks import replication, signals, store
@@ -68,11 +68,11 @@ class StrategyAdapter:
         # DDP copies rank zero's model to the others. Anywhere else, all ranks have to sample the same weights.
         same_weights = self._has_peers and not self._is_replicated
         with replication.random_state_of_rank_zero(self.device) if same_weights else contextlib.nullcontext():
-            with self.sync_errors(), meta_init():
+            with self.sync_errors(), deferring():
                 configure()
             self._hooks._forge_before_sharding(module)
             with self.sync_errors():
-                with meta_init():
+                with deferring():
                     self._hooks.forge_shard(module)
                 materialization = prepare(module, settings)
             if same_weights:  # a model that was recorded before the run remembers each rank's own seed

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
@@ -14,7 +14,6 @@ from torch.distributed.tensor import DTensor
 from lightning_forge.common import trees
 from lightning_forge.common.compiled import uncompiled
 from lightning_forge.strategies import _torch, head_counts
-from lightning_forge.strategies.fsdp2 import tensor
 
 _Parameters = defaultdict[int, dict[str, nn.Parameter]]  # by the `id` of their module
 
@@ -23,11 +22,19 @@ _ENGINES = ("torch.distributed.", "deepspeed.", "lightning_forge.strategies.")
 
 
 @contextlib.contextmanager
-def gathered(module: nn.Module, *, wrapper: nn.Module, keep: bool, weights: bool) -> Iterator[nn.Module]:
+def gathered(
+    module: nn.Module,
+    *,
+    wrapper: nn.Module,
+    keep: bool,
+    weights: bool,
+    alone: Callable[[dict[int, nn.Parameter]], Any] = contextlib.nullcontext,
+) -> Iterator[nn.Module]:
     """Gather the weights one tensor or unit at a time, and where `keep` is set make `module` plain with them.
 
     Collective. `wrapper` is `module` as the strategy wrapped it. The module is changed in place, so that the
-    references it holds to its own parts stay right, and is restored on exit.
+    references it holds to its own parts stay right, and is restored on exit. Meanwhile the context `alone` is entered,
+    with the gathered parameters by the ids of the sharded ones.
     """
     for part in wrapper.modules():
         if isinstance(part, FSDPModule):
@@ -40,7 +47,7 @@ def gathered(module: nn.Module, *, wrapper: nn.Module, keep: bool, weights: bool
     if not keep:
         yield module
         return
-    with uncompiled(module), tensor.alone(by_id), contextlib.ExitStack() as changes:
+    with uncompiled(module), alone(by_id), contextlib.ExitStack() as changes:
         whole: defaultdict[int, dict[str, int]] = defaultdict(dict)
         for attribute in head_counts.divided_attributes(module):
             whole[id(attribute.layer)][attribute.name] = attribute.whole

@@ -473,3 +473,59 @@ def test_every_argument_works_from_the_command_line_and_survives_print_config(ch
 def test_a_bad_argument_raises_in_the_constructor(arguments, error, message):
     with pytest.raises(error, match=message):
         MetaInit(**arguments)
+
+
+class FreezesTheBackbone(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net)
+
+    def finetune_function(self, module, epoch, optimizer):
+        pass
+
+
+class AddsAnAdapter(Steps, pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(Network())
+
+    def configure_model(self):
+        self.net.append(nn.Linear(80, 80))
+
+
+def test_a_finetuning_callback_leaves_later_adapters_trainable():
+    weights = []
+    for callbacks in ([], [MetaInit()]):
+        torch.manual_seed(0)
+        make_trainer(*callbacks, FreezesTheBackbone()).fit(module := AddsAnAdapter())
+        assert [weight.requires_grad for weight in module.parameters()] == [False, False, True, True]
+        weights.append(module.state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+class MixesAsItLoads(Configured):
+    def load_state_dict(self, state, strict=True):
+        return super().load_state_dict({key: (value + state[key]) / 2 for key, value in self.state_dict().items()})
+
+
+class AddsAsItLoads(Configured):
+    def configure_model(self):
+        super().configure_model()
+        self.extra = nn.Linear(2, 2)
+        self.extra.register_load_state_dict_pre_hook(self.add_what_it_has)
+
+    @staticmethod
+    def add_what_it_has(layer, state, prefix, *_):
+        state[f"{prefix}bias"] = state[f"{prefix}bias"] + layer.bias.detach()
+
+
+@pytest.mark.parametrize("model", [MixesAsItLoads, AddsAsItLoads])
+def test_resuming_runs_the_models_own_loading_once(model):
+    trainer = make_trainer()
+    trainer.fit(model())
+    trainer.save_checkpoint("first.ckpt")
+    weights = []
+    for callbacks in ([], [MetaInit()]):
+        torch.manual_seed(1)
+        make_trainer(*callbacks, max_epochs=2).fit(module := model(), ckpt_path="first.ckpt")
+        weights.append(module.state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)

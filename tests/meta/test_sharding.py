@@ -15,6 +15,8 @@ from lightning_forge import MaterializeError, materialize, meta_init
 from lightning_forge.common.checkpoints import WeightSource
 from lightning_forge.meta.graph import NodeOutput
 from lightning_forge.meta.plain_meta import record_resets
+from lightning_forge.meta.recording import torch_special_cases
+from lightning_forge.meta.recording.storage import deferred_storage
 from tests.meta.oracle import deferred, eager
 from tests.meta.test_materialization import on_meta
 
@@ -174,3 +176,13 @@ def test_fast_mode_on_gpus_gives_one_model_for_any_world_size():
     ranks = [materialize(deferred(build(rank, 2)), init="fast", device="cuda") for rank in range(2)]
     for full, *shards in zip(whole, *ranks, strict=True):
         assert torch.equal(torch.cat(shards), full)
+
+
+def test_ranks_that_differ_in_a_keyword_argument_do_not_count_as_equal():
+    def fingerprint(alpha):
+        with meta_init():
+            value = torch.add(torch.ones(3), torch.ones(3), alpha=alpha)
+        with torch._C.DisableTorchFunction():
+            return torch_special_cases._fingerprint([deferred_storage(value).version])
+
+    assert fingerprint(2) == fingerprint(2) != fingerprint(3)

@@ -38,3 +38,11 @@ def memory_identity(tensor: Tensor) -> object:
         if is_wrapper or torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
             return id(tensor)
         return tensor.untyped_storage()._cdata, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def has_own_loading(module: Any, *, is_root: bool) -> bool:
+    """Whether code from outside torch takes part when `load_state_dict` reaches a module."""
+    hooks = (*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values())
+    steps = [module._load_from_state_dict, *(getattr(hook, "hook", hook) for hook in hooks)]
+    steps += [module.load_state_dict] if is_root else []
+    return not all(str(getattr(step, "__module__", "")).startswith("torch.") for step in steps)

@@ -131,6 +131,17 @@ def load_state_dict(
     )
 
 
+def plainly_loaded(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    """Return the parameters and buffers whose loading is left to torch, by their keys."""
+    if _torch.has_own_loading(module, is_root=not prefix):
+        return {}
+    options = {"prefix": prefix.removesuffix("."), "recurse": False, "remove_duplicate": False}
+    found: dict[str, Tensor] = dict([*module.named_parameters(**options), *module.named_buffers(**options)])  # type: ignore[arg-type]
+    for name, child in module.named_children():
+        found |= plainly_loaded(child, f"{prefix}{name}.")
+    return found
+
+
 def _offered_keys(match: KeyMatch, state: Mapping[str, Any]) -> dict[str, str]:
     """The file's key for each key that the model is offered. A hook may want one that matches nothing."""
     offered, used = dict(match.file_keys), set(match.file_keys.values())

@@ -1,6 +1,7 @@
 """`meta_init()`, and what a deferred tensor does once it has ended."""
 
 import contextlib
+import gc
 import operator
 import re
 import threading
@@ -16,11 +17,19 @@ from lightning_forge.common.names import function_name
 from lightning_forge.errors import ForgeWarning, MaterializeError
 from lightning_forge.meta import _torch
 from lightning_forge.meta.graph import tensors_in
+from lightning_forge.meta.recording import threads
 from lightning_forge.meta.recording.deferred_tensor import UseGuard, is_guarded, unguard
 from lightning_forge.meta.recording.dispatch_mode import OpRecorder
 from lightning_forge.meta.recording.function_mode import DeferredFunctionMode
-from lightning_forge.meta.recording.storage import DeferredStorage, deferred_storages, materialize_now, refresh, tracked
-from lightning_forge.meta.replay.executor import ValueCache
+from lightning_forge.meta.recording.storage import (
+    DeferredStorage,
+    deferred_storage,
+    deferred_storages,
+    materialize_now,
+    refresh,
+    tracked,
+)
+from lightning_forge.meta.replay.executor import ValueCache, settle_generators
 from lightning_forge.meta.rng import tracking
 
 # What needs no data, besides reading a property.
@@ -68,7 +77,17 @@ def meta_init() -> Iterator[None]:
         ...     model = nn.Linear(4, 4)
         >>> model = materialize(model)
     """
-    with recording() as recorder:
+    is_outermost = not is_meta_init()
+    with deferring():
+        yield
+    if is_outermost:  # so that `random_split` and its like draw what they would after an eager model
+        settle_generators()
+
+
+@contextlib.contextmanager
+def deferring() -> Iterator[None]:
+    """`meta_init()`, for a caller that draws no random numbers until it materializes."""
+    with recording() as recorder, threads.watching_new_threads():
         with _torch.no_torch_function():
             while _thread.guarded:
                 deferred = _thread.guarded.pop()
@@ -136,12 +155,28 @@ def _guard_all(recorder: OpRecorder) -> None:
     with _torch.no_torch_function():
         held, recorder.held = list(recorder.held.values()), {}
         storages = {*recorder.storages, *tracked(held)}
+        for deferred in storages:
+            threads.check_writes(deferred)
+            deferred.writes = deferred.writes and (None, {})
+        _track_unseen_parameters(storages)
         materialize_now([t for d in storages if d.data is not None for t in d.tensors()], recorder.cache)
         for tensor in [*(t for deferred in storages for t in deferred.tensors()), *filter(deferred_storages, held)]:
             _guard.put_on(tensor)
         _thread.guarded.update(storages)
         for tensor in held:
             refresh(tensor)
+
+
+def _track_unseen_parameters(storages: set[DeferredStorage]) -> None:
+    """No mode sees `Parameter(tensor)`, so one that is only put in a list has to be searched for."""
+
+    def has_more(deferred: DeferredStorage) -> bool:
+        tensors = deferred.tensors()
+        return deferred.data is None and (not tensors or _torch.tensors_on_storage(tensors[0]) > len(tensors))
+
+    if any(map(has_more, storages)):
+        parameters = (each for each in gc.get_objects() if issubclass(type(each), nn.Parameter))
+        tracked(each for each in parameters if deferred_storage(each) in storages)
 
 
 def _use(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -178,7 +213,8 @@ def _is_meta(tensor: Tensor) -> bool:
     """True, but not to those of torch's functions that would then skip their work, or warn that they do."""
     frame = _torch.asking_frame()
     if frame and frame.f_globals["__name__"] == "torch.nn.init":
-        raise _too_early(frame.f_code.co_name.removeprefix("_no_grad_"), tensor)
+        _materialize_unreached(frame.f_code.co_name.removeprefix("_no_grad_"), [tensor])
+        return False
     return not (frame and frame.f_code.co_name == "_load_from_state_dict")
 
 
@@ -195,11 +231,10 @@ def _send(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _materialize_unreached(name: str, tensors: list[Tensor]) -> None:
-    """Compute tensors that a `materialize` has left behind, such as a library's cache. Raise for parameters."""
+    """Compute tensors that a `materialize` has left behind, such as a network in a cache. Raise before one has run."""
     for tensor in tensors:
         for deferred in deferred_storages(tensor):
-            is_early = deferred.serial > DeferredStorage.last_materialized
-            if is_early or any(isinstance(alias, nn.Parameter) for alias in deferred.tensors()):
+            if deferred.serial > DeferredStorage.last_materialized:
                 raise _too_early(name, tensor)
     for tensor in tensors:
         _materialize(tensor)

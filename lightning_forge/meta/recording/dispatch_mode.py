@@ -21,6 +21,7 @@ from lightning_forge.meta.graph import (
     map_arguments,
     tensors_in,
 )
+from lightning_forge.meta.recording import threads
 from lightning_forge.meta.recording.immediate import run_now
 from lightning_forge.meta.recording.op_tables import (
     FACTORIES,
@@ -271,6 +272,8 @@ class OpRecorder(_torch.DispatchMode):
     def _set(self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`Tensor.set_`, which cannot move a tensor between the meta device and a real one."""
         target, source = args[0], args[1] if len(args) > 1 else None
+        for deferred in filter(None, map(deferred_storage, tensors_in(args))):
+            threads.stop_counting(deferred)
         if isinstance(source, Tensor) and not target.is_meta:
             materialize_now([source], self.cache)
         elif source is not None and deferred_storage(target) and source.device != META:

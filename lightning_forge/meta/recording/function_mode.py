@@ -6,7 +6,7 @@ Left alone, they would say that they are on `meta`, and code that checks would s
 import contextlib
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from lightning_forge.common.names import function_name
 from lightning_forge.errors import MaterializeError
 from lightning_forge.meta import _torch
 from lightning_forge.meta.graph import TensorLayout, map_arguments, tensors_in
-from lightning_forge.meta.recording import torch_special_cases, transformers
+from lightning_forge.meta.recording import threads, torch_special_cases, transformers
 from lightning_forge.meta.recording.deferred_tensor import unguard
 from lightning_forge.meta.recording.dispatch_mode import OpRecorder
 from lightning_forge.meta.recording.op_tables import (
@@ -64,6 +64,8 @@ class DeferredFunctionMode(TorchFunctionMode):
             "__deepcopy__": self._deepcopy,
             "_has_compatible_shallow_copy_type": self._can_set_data,
             "type": self._type,
+            "grad_fn.get": self._grad_fn,
+            **dict.fromkeys(("view_as", "expand_as"), self._view_as),
             **dict.fromkeys(("__getitem__", "__setitem__"), self._index),
             **dict.fromkeys(("to", "cpu", "cuda", "type_as"), self._convert),
             **dict.fromkeys(("tensor", "as_tensor", "asarray"), self._from_data),
@@ -87,13 +89,20 @@ class DeferredFunctionMode(TorchFunctionMode):
             return self._unrecorded(function, args, kwargs)
         outer = recorder.meta_means
         if found:
+            self._each(threads.stop_counting if name == "data.set" else threads.check_writes, found)
             recorder.meta_means = None if _is_meta_device(kwargs.get("device")) else found[0].device
         try:
             result = self._call(name, function, args, kwargs, found) if found else function(*args, **kwargs)
         finally:
             recorder.meta_means = outer
-        self.see(result)
+        self._each(threads.note_writes, {*found, *self.see(result)})
         return result
+
+    @staticmethod
+    def _each(function: Callable[[DeferredStorage], None], storages: Iterable[DeferredStorage]) -> None:
+        with _torch.no_torch_function():
+            for deferred in storages:
+                function(deferred)
 
     def _register(self, parameter: Tensor) -> None:
         with _torch.no_torch_function():
@@ -175,6 +184,19 @@ class DeferredFunctionMode(TorchFunctionMode):
         with _torch.no_torch_function():
             materialize_now(filter(deferred_storage, tensors_in((args, kwargs))), self._recorder.cache)
         return function(*args, **kwargs)
+
+    def _view_as(self, function: Function, args: Arguments, kwargs: Options) -> Any:
+        """A view of a parameter as itself is the way to the node that accumulates its gradient."""
+        is_for_node = args[0] is args[-1] and len(args) == 2 and args[0].requires_grad and torch.is_grad_enabled()
+        return self._with_memory(function, args, kwargs) if is_for_node else function(*args, **kwargs)
+
+    def _grad_fn(self, function: Function, args: Arguments, kwargs: Options) -> Any:
+        if (node := function(*args)) is not None and _torch.asking_frame() is None:
+            raise MaterializeError(
+                "The `grad_fn` of a deferred tensor belongs to no graph that will run, so a hook on it would be lost. "
+                "Use `register_post_accumulate_grad_hook` or `get_gradient_edge`, or do this in `on_fit_start`."
+            )
+        return node
 
     def _with_values(self, function: Function, args: Arguments, kwargs: Options) -> Any:
         return function(self._value(args[0]), *args[1:], **kwargs)

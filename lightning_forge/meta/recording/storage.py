@@ -10,8 +10,10 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.utils.hooks import unserializable_hook
 
 from lightning_forge.common.checkpoints import WeightSource
+from lightning_forge.errors import MaterializeError
 from lightning_forge.meta import _torch
 from lightning_forge.meta.graph import CheckpointNode, ConstantNode, ReadArgument, TensorLayout, Version
 from lightning_forge.meta.recording.deferred_tensor import unguard
@@ -30,6 +32,8 @@ class DeferredStorage:
         version: Its contents.
         data: The real storage, once there is one. A tensor that no mode had seen by then, such as a `Parameter` that
             only a closure holds, is put on it when it turns up.
+        writes: A version, and how often each of its tensors had been written by then. None if that says nothing.
+        has_lost_write: Whether a write to it went unrecorded.
         last_materialized: Storages with a lower `serial` were made before the latest `materialize` ended.
     """
 
@@ -40,6 +44,8 @@ class DeferredStorage:
         self.device = version.output.device
         self.data: UntypedStorage | None = None
         self.serial = next_serial()
+        self.writes: tuple[Version | None, dict[int, int]] | None = None, {}
+        self.has_lost_write = False
         self._tracked: dict[int, weakref.ref[Tensor]] = {}
         setattr(storage, _DEFERRED, self)
 
@@ -144,15 +150,26 @@ def is_new(tensor: Tensor) -> bool:
 
 def rebind(tensor: Tensor, data: Tensor) -> None:
     """`tensor.data = data`, also between the meta device and a real one. `data` is used up."""
-    grad = tensor.grad if tensor.is_leaf else None
+    grad, loses_graph = tensor.grad if tensor.is_leaf else None, data.is_leaf and not tensor.is_leaf
     if data.is_leaf and (data.is_floating_point() or data.is_complex()):
         data.requires_grad_(tensor.requires_grad)
     if grad is not None and not data.is_meta:
         materialize_now([grad], ValueCache())
     _torch.swap_contents(tensor, data)
     _torch.reattach_hooks(tensor)
+    if loses_graph and tensor.requires_grad:
+        tensor.register_hook(_refuse_gradient)
     if grad is not None and grad.is_meta == tensor.is_meta:
         tensor.grad = grad.to(tensor)
+
+
+@unserializable_hook  # type: ignore[untyped-decorator]
+def _refuse_gradient(gradient: Tensor) -> None:
+    raise MaterializeError(
+        f"The loss uses a tensor of shape {tuple(gradient.shape)} that was computed from a parameter while the model "
+        "was built. Its gradient would reach that parameter in eager, and cannot under deferred initialization. If it "
+        "is meant as a constant, `detach()` it there. Otherwise compute it in `forward`."
+    )
 
 
 def install(deferred: DeferredStorage, storage: UntypedStorage) -> None:

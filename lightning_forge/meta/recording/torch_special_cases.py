@@ -78,10 +78,10 @@ def _fingerprint(versions: list[Version]) -> int:
     digest = hashlib.blake2b(digest_size=7)
     for node in lineage(versions):
         if isinstance(node, OpNode):
-            args = map_arguments(lambda value: value.layout if isinstance(value, ReadArgument) else value, node.args)
-            digest.update(
-                repr((node.function.__name__, args, isinstance(node, RandomNode) and node.start.key)).encode()
-            )
+            arguments = map_arguments(_same_on_any_rank, (node.args, node.kwargs))
+            made = node.default_dtype, [output.layout for output in node.outputs]
+            draw = isinstance(node, RandomNode) and node.start.key
+            digest.update(repr((node.function.__name__, arguments, made, draw)).encode())
         elif isinstance(node, CheckpointNode):
             digest.update(repr((node.source.path, node.key)).encode())
         elif isinstance(node, ConstantNode):
@@ -89,6 +89,12 @@ def _fingerprint(versions: list[Version]) -> int:
                 return 0
             digest.update(bytes(node.storage.cpu().tolist()))
     return int.from_bytes(digest.digest(), "little")
+
+
+def _same_on_any_rank(argument: Any) -> Any:
+    if isinstance(argument, ReadArgument):
+        return argument.layout
+    return argument.type if isinstance(argument, torch.device) else argument
 
 
 _SPECIAL_CASES: dict[str, tuple[Callable[..., bool], tuple[str, ...]]] = {

@@ -11,11 +11,14 @@ import functools
 import inspect
 import logging
 import os
+import re
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+from torch import nn
 
 from lightning_forge.common.checkpoints import WeightsError, open_weights
 from lightning_forge.meta import _torch
@@ -54,6 +57,21 @@ def deferring(recorder: OpRecorder) -> Iterator[None]:
             _recorders.update({thread: outer} if outer else {})
             if not _recorders:
                 setattr(cls, _STEP, staticmethod(getattr(cls, _STEP).__wrapped__))
+
+
+def has_older_names(module: nn.Module, missing: Sequence[str], unexpected: Sequence[str]) -> bool:
+    """Whether a file seems to have the layers of a transformers model under names that only `from_pretrained` knows.
+
+    It does if one numbered layer both lacks weights and leaves others over.
+    """
+    cls = _model_class()
+    if cls is None or not any(isinstance(part, cls) for part in module.modules()):
+        return False
+
+    def layers(keys: Sequence[str]) -> set[str]:
+        return {found[1] for key in keys if (found := re.search(r"\.(\d+)\.", key))}
+
+    return not layers(missing).isdisjoint(layers(unexpected))
 
 
 def _model_class() -> Any:

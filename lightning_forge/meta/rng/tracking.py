@@ -175,7 +175,7 @@ def record_draw(node: RandomNode, generator: torch.Generator, recording: ActiveR
 def _notice_other_draws(generator: torch.Generator, recording: ActiveRecording) -> None:
     """A state that is no placeholder, but has the tag of one, has come from it by draws that were not recorded."""
     if generator.device.type == "cpu" and (tag := mt19937.tag_of(generator.get_state())) is not None:
-        for position in recording.positions:
+        for position in (*recording.positions, *_resting):
             position.origin.is_disturbed |= position.origin.tag == tag
 
 
@@ -200,8 +200,8 @@ def release_generators(state_at: Callable[[GeneratorPosition], Tensor | None]) -
     """Stop following the generators. Each gets its true state, or keeps its placeholder where `state_at` gives none."""
     with _lock:
         for key, (generator, parked_by) in list(_parked.items()):
-            if (recording := parked_by()) and not recording.paused:
-                continue  # another thread is still recording with it
+            if _is_in_use(parked_by):
+                continue
             del _parked[key]
             position = _placeholders.pop(_placeholder_key(generator.get_state()), None)
             if position is None:
@@ -217,9 +217,24 @@ def release_generators(state_at: Callable[[GeneratorPosition], Tensor | None]) -
 def settle_cheap_generators(state_at: Callable[[GeneratorPosition], Tensor]) -> None:
     """Give each parked generator the state that eager would have left, if that takes little time."""
     with _lock:
-        for generator, _ in _parked.values():
-            if position_of(generator).is_cheap:
-                settle(generator, state_at)
+        for generator, parked_by in _parked.values():
+            position = _placeholders.get(_placeholder_key(generator.get_state()))
+            if position is not None and position.is_cheap and not _is_in_use(parked_by):
+                generator.set_state(state_at(position))
+
+
+def _is_in_use(parked_by: weakref.ref[ActiveRecording]) -> bool:
+    """Whether another thread is still recording with a generator."""
+    return (recording := parked_by()) is not None and not recording.paused
+
+
+def notice_draws(origins: Iterable[Origin]) -> None:
+    """Mark the origin, if there is one, from whose placeholder the CPU generator has drawn."""
+    with _lock:
+        state = torch.default_generator.get_state()
+        if _placeholder_key(state) not in _placeholders and (tag := mt19937.tag_of(state)) is not None:
+            for origin in origins:
+                origin.is_disturbed |= origin.tag == tag
 
 
 def origins_of(versions: Iterable[Version]) -> list[Origin]:

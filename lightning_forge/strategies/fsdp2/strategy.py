@@ -16,10 +16,11 @@ from lightning_forge.common.arguments import flag, float_dtype
 from lightning_forge.common.edits import applied
 from lightning_forge.common.selection import as_patterns
 from lightning_forge.errors import StrategyError
-from lightning_forge.strategies import _lightning
+from lightning_forge.strategies import _lightning, gathering
 from lightning_forge.strategies.fsdp2 import checkpoints
 from lightning_forge.strategies.fsdp2.activation_checkpointing import apply_activation_checkpointing
 from lightning_forge.strategies.fsdp2.model import ShardedModel
+from lightning_forge.strategies.fsdp2.tensor import alone
 from lightning_forge.strategies.mixin import Fill, NamedStrategyMixin
 from lightning_forge.strategies.ranks import replication
 from lightning_forge.strategies.ranks.lockstep import Event, Kind
@@ -108,6 +109,9 @@ class FSDP2Mixin(NamedStrategyMixin, _lightning.ModelParallelInternals):
     def _forge_materialize(self, module: nn.Module, fill: Fill, finish: Callable[[], object]) -> None:
         super()._forge_materialize(module, fill, finish)
         self._shard()
+
+    def forge_gather(self, module: nn.Module, *, weights: bool) -> contextlib.AbstractContextManager[nn.Module]:
+        return gathering.gathered(module, wrapper=module, keep=self.is_global_zero, weights=weights, alone=alone)
 
     def _sharding_mesh(self) -> DeviceMesh:
         if self._replicas == 1:

@@ -258,13 +258,99 @@ def test_a_cache_outside_the_model_is_filled_on_first_use():
     assert cache["table"].tolist() == [0, 2, 4]
 
 
-def test_the_parameters_of_another_deferred_model_still_raise_after_one_was_filled():
+def test_a_network_that_materialize_did_not_reach_is_filled_on_first_use():
     first, second = deferred(lambda: (network(), network()))
     materialize(first)
+    expected = eager(lambda: (network(), network()))[1]
+    assert torch.equal(second[0](torch.ones(70)), expected[0](torch.ones(70)))
+    assert_same(materialize(second), expected)
+
+
+def test_a_parameter_in_a_plain_list_is_guarded_too():
+    model = deferred(lambda: Holder(extra=[nn.Parameter(torch.ones(3))]))
     with pytest.raises(MaterializeError, match="materialize"):
-        second[1].weight.sum()
-    assert second[1].running_var.sum() == 70
-    assert_same(materialize(second), eager(lambda: (network(), network()))[1])
+        nn.init.zeros_(model.extra[0])
+    assert materialize(model).extra[0].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float64])
+def test_a_gradient_that_would_pass_through_the_constructor_raises(dtype):
+    def build():
+        layer = nn.Linear(3, 3)
+        layer.register_buffer("start", layer.weight.clone())
+        layer.constant = layer.weight.detach().clone()
+        return layer
+
+    layer = materialize(deferred(build), dtype=dtype)
+    (layer.weight - layer.constant).sum().backward()
+    with pytest.raises(MaterializeError, match=r"computed from a parameter.*detach"):
+        (layer.weight - layer.start).sum().backward()
+
+
+def test_a_hook_on_an_accumulator_runs_or_raises():
+    calls = []
+
+    def build():
+        layer = nn.Linear(3, 3)
+        layer.node = torch.autograd.graph.get_gradient_edge(layer.weight).node
+        layer.node.register_hook(lambda *_: calls.append(layer.weight.grad.sum().item()))
+        return layer
+
+    materialize(deferred(build))(torch.ones(3)).sum().backward()
+    assert calls == [9]
+    with pytest.raises(MaterializeError, match="get_gradient_edge"):
+        deferred(lambda: (nn.Linear(3, 3).weight * 1).grad_fn)
+
+
+def sampled(size):
+    return Holder(table=torch.empty(size).exponential_())
+
+
+@pytest.mark.parametrize("build", [network, lambda: sampled(100)])
+def test_draws_between_recording_and_materializing_are_eagers(build, monkeypatch):
+    monkeypatch.setattr(tracking, "_CHEAP", 100)
+    expected = eager(build), torch.randperm(20), network(), torch.rand(3)
+    first, order = deferred(build), torch.randperm(20)
+    with meta_init():
+        second = network()
+    assert_same(materialize(first), expected[0])
+    assert_same(materialize(second), expected[2])
+    assert torch.equal(order, expected[1])
+    assert torch.equal(torch.rand(3), expected[3])
+
+
+def test_such_draws_after_a_model_too_large_to_follow_are_refused(monkeypatch):
+    monkeypatch.setattr(tracking, "_CHEAP", 100)
+    model = deferred(lambda: sampled(101))
+    torch.randperm(20)
+    with pytest.raises(MaterializeError, match=r"random_split.*manual_seed"):
+        materialize(model)
+    model = deferred(lambda: sampled(101))
+    torch.manual_seed(1), torch.randperm(20)
+    assert_same(materialize(model), eager(lambda: sampled(101)))
+
+
+WRITES = {
+    "load": lambda layer: layer.load_state_dict({"weight": torch.ones(2, 2)}),
+    "init": lambda layer: nn.init.zeros_(layer.weight),
+    "data": lambda layer: layer.weight.data.copy_(torch.ones(2, 2)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+@pytest.mark.parametrize(("write", "is_older"), [*((name, False) for name in WRITES), ("load", True), ("init", True)])
+def test_a_write_from_another_thread_is_refused(write, is_older):
+    with ThreadPoolExecutor(1) as pool:
+        if is_older:
+            pool.submit(int).result()
+        with meta_init():
+            layer = nn.Linear(2, 2, bias=False)
+            pool.submit(WRITES[write], layer).result()
+            layer.weight.data.mul_(2)
+        assert threading.getprofile() is None
+        assert not pool.submit(lambda: torch.overrides.has_torch_function([torch.ones(1)])).result()
+    with pytest.raises(MaterializeError, match="Another thread wrote to weight"):
+        materialize(layer, init="fast")
 
 
 def in_a_thread(build):
@@ -279,7 +365,7 @@ def test_a_layer_built_in_a_worker_thread_is_refused_in_exact_mode(is_last):
         return nn.Sequential(*layers, nn.ReLU() if is_last else nn.Linear(9, 9))
 
     model = deferred(build)
-    with pytest.raises(MaterializeError, match="Another thread drew random numbers"):
+    with pytest.raises(MaterializeError, match="Another thread drew them"):
         materialize(model)
     assert not torch.equal(materialize(model, init="fast")[0].weight, model[1].weight)
 

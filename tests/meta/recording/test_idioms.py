@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_forge.meta import materialize
+from lightning_forge.meta import materialize, meta_init
 from tests.meta.idioms import IDIOMS, STAY_DEFERRED
 from tests.meta.oracle import assert_as_eager, assert_same, deferred, draws_made, eager, layout_of, tensors_of
 
@@ -34,8 +34,9 @@ def test_no_parameter_has_data_after_recording(name):
 @pytest.mark.parametrize("name", ["stock_layers", "every_initializer", "truncated_normals", "deep_copies", "converted"])
 def test_recording_draws_nothing(name, monkeypatch):
     sizes = draws_made(monkeypatch)
-    deferred(IDIOMS[name])
-    assert sizes == []
+    with meta_init():
+        IDIOMS[name]()
+        assert sizes == []
 
 
 def test_values_that_are_overwritten_are_never_drawn(monkeypatch):

@@ -227,3 +227,13 @@ def test_fine_tuning_in_a_trainer_equals_eager(precision, monkeypatch):
     ours, theirs = fit(callback := MetaInit()), fit()
     assert callback.report.nbytes >= sum(parameter.nbytes for parameter in theirs.parameters())
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_file_with_older_key_names_is_left_to_from_pretrained(strict):
+    config = transformers.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, vocab_size=9)
+    state = transformers.BertModel(config).state_dict()
+    torch.save({key.replace("LayerNorm.weight", "LayerNorm.gamma"): x for key, x in state.items()}, "old.pt")
+    with pytest.raises(MaterializeError, match="from_pretrained") as raised:
+        materialize(deferred(lambda: transformers.BertModel(config)), weights="old.pt", strict=strict)
+    assert "strict=False" not in str(raised.value)
