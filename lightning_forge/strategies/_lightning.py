@@ -9,17 +9,18 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, ParallelStrategy
 from torch import nn
 
 from lightning_forge.common.methods import Interceptor
 
 if TYPE_CHECKING:
+    Parallel = ParallelStrategy
     _FSDP = FSDPStrategy
     _DeepSpeed = DeepSpeedStrategy
     _ModelParallel = ModelParallelStrategy
 else:  # the parent class is chosen later, once for each Lightning namespace
-    _FSDP = _DeepSpeed = _ModelParallel = object
+    Parallel = _FSDP = _DeepSpeed = _ModelParallel = object
 
 
 def signal_handlers() -> dict[int, Callable[..., Any]]:
@@ -81,6 +82,12 @@ class DeepSpeedInternals(_DeepSpeed):
         return None if loaded is None else self._forge_read_config(loaded)
 
     def _forge_read_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _init_optimizers(self) -> Any:
+        return self._forge_configure_optimizers(super()._init_optimizers)
+
+    def _forge_configure_optimizers(self, configure: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
     def _forge_complete_config(self) -> dict[str, Any]:

@@ -5,18 +5,26 @@ Paths are under `torch/` in https://github.com/pytorch/pytorch.
 
 import collections
 import contextlib
+import functools
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp._runtime_utils import _lazy_init
 from torch.utils._python_dispatch import _disable_current_modes
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_state_dict_hooks")
 _LOAD_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _FLAT_PARAMETER = "_flat_param"
+_C: Any = torch._C
+
+without_subclasses: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
+untraced: Callable[[Any], Any] = _disable_dynamo  # `torch.compiler.disable` imports Dynamo at once
 
 
 @contextlib.contextmanager
@@ -24,6 +32,33 @@ def without_modes() -> Iterator[None]:
     """Leave the modes under which a tracer fakes and records operators. Only `utils/_python_dispatch.py` can."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
+
+
+def is_in_backward() -> bool:
+    """Whether autograd is running this code."""
+    return bool(_C._current_graph_task_id() != -1)
+
+
+@functools.cache
+def allow_foreach(cls: type) -> None:
+    """Let optimizers and clipping use their multi-tensor kernels on a class, as tensor/__init__.py does for DTensor."""
+    for name in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        importlib.import_module(name)._foreach_supported_types.append(cls)
+
+
+def start(root: FullyShardedDataParallel) -> None:
+    """Make this FSDP1 unit the root. Otherwise that is the first whose `forward` or `state_dict` is called."""
+    _lazy_init(root, root)
+
+
+def gradient_hooks(parameter: Any) -> tuple[list[Any], list[Any]]:
+    """Return a parameter's hooks on its gradient, and those that run once that has been accumulated."""
+    return [*(parameter._backward_hooks or {}).values()], [*(parameter._post_accumulate_grad_hooks or {}).values()]
+
+
+def flat_parameter(unit: FullyShardedDataParallel) -> Any:
+    """Return the one parameter that an FSDP1 unit trains, or None if the unit is empty."""
+    return getattr(unit, _FLAT_PARAMETER)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import lightning.pytorch as pl
@@ -13,16 +13,19 @@ from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import nn
 
+from lightning_forge.common.methods import Interceptor
 from lightning_forge.compiler import CompileSettings, compile_model, to_uncompiled
 from lightning_forge.errors import StrategyError
 from lightning_forge.strategies import _lightning, compatibility
 from lightning_forge.strategies.adapter import StrategyAdapter
+from lightning_forge.strategies.flat.strategy import FlatMixin
+from lightning_forge.strategies.flat.zero import ZeroWatch
 from lightning_forge.strategies.mixin import Fill, NamedStrategyMixin
 
 _COMPILE_KEYS = ("enabled", "backend", "kwargs")
 
 
-class DeepSpeedMixin(NamedStrategyMixin, _lightning.DeepSpeedInternals):
+class DeepSpeedMixin(NamedStrategyMixin, FlatMixin, _lightning.DeepSpeedInternals):
     """The behaviour of `ForgeDeepSpeedStrategy`, for the parent class of either Lightning namespace."""
 
     strategy_name = "forge_deepspeed"
@@ -32,6 +35,8 @@ class DeepSpeedMixin(NamedStrategyMixin, _lightning.DeepSpeedInternals):
     _compiled_here = False
     _deferring = False
     _linear: Any = None
+    _watch: ZeroWatch | None = None
+    _engine = "DeepSpeed's ZeRO"
 
     def _forge_read_config(self, config: dict[str, Any]) -> dict[str, Any]:
         config = copy.deepcopy(config)
@@ -61,15 +66,25 @@ class DeepSpeedMixin(NamedStrategyMixin, _lightning.DeepSpeedInternals):
         config = self._forge_complete_config()
         halves = {"fp16": torch.float16, "bf16": torch.bfloat16}
         dtype = next((half for key, half in halves.items() if config.get(key, {}).get("enabled")), None)
-        for parameter in module.parameters():
-            if hasattr(parameter, "ds_id"):
-                continue
-            fill([parameter], device=self.root_device)
-            if dtype is not None and parameter.is_floating_point():
-                parameter.data = parameter.data.to(dtype)
-            deepspeed.zero.Init(
-                module=nn.ParameterList([parameter]), remote_device=self.remote_device, config_dict_or_path=config
-            )
+
+        def filled(parameters: Callable[..., Iterator[nn.Parameter]], **options: Any) -> Iterator[nn.Parameter]:
+            one_by_one.uninstall()
+            for parameter in parameters(**options):
+                if not hasattr(parameter, "ds_id"):
+                    fill([parameter], device=self.root_device)
+                    if dtype is not None and parameter.is_floating_point():
+                        parameter.data = parameter.data.to(dtype)
+                yield parameter
+
+        if all(hasattr(parameter, "ds_id") for parameter in module.parameters()):
+            return None
+        # `Init` partitions each parameter before it asks for the next. There must be only one: it makes the process
+        # groups of ZeRO++, and empties the folder that weights are offloaded to.
+        one_by_one = Interceptor(module, "parameters", filled).install()
+        try:
+            deepspeed.zero.Init(module=module, remote_device=self.remote_device, config_dict_or_path=config)
+        finally:
+            one_by_one.uninstall()
 
     @contextlib.contextmanager
     def model_sharded_context(self) -> Iterator[None]:
@@ -102,11 +117,46 @@ class DeepSpeedMixin(NamedStrategyMixin, _lightning.DeepSpeedInternals):
         settings = None
         if self._configured is not None and not self._callback_compiles:
             settings = StrategyAdapter(self).compile_settings(self._configured)
+        self._watch = None
         with self._indexed_devices():
             super().setup(trainer)
+        self._start_watching(trainer)
         if settings is not None:
             compile_model(trainer.lightning_module, **settings.changed())
             self._compiled_here = True
+
+    def _forge_configure_optimizers(self, configure: Callable[[], Any]) -> Any:
+        assert self.lightning_module is not None
+        with contextlib.ExitStack() as stack:  # parameter groups are often chosen by shape
+            ZeroWatch.guard_partitioned(self.lightning_module, stack)
+            optimizer, scheduler = configure()
+        if self._stage and optimizer is not None:
+            self._check_optimizers([optimizer])
+        return optimizer, scheduler
+
+    @property
+    def _stage(self) -> int:
+        return int(self._forge_complete_config().get("zero_optimization", {}).get("stage", 0))
+
+    def _start_watching(self, trainer: pl.Trainer) -> None:
+        module = trainer.lightning_module
+        layers = {name: part for name, part in module.named_modules() if list(part.parameters(recurse=False))}
+        self._start_checking(trainer, layers if self.zero_stage_3 else {}, module.parameters())
+        ZeroWatch.guard_partitioned(module, self._until_teardown)
+        if trainer.state.fn == "fit" and self._stage:
+            self._watch = ZeroWatch(self.deepspeed_engine, self._until_teardown)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._watch is not None:
+            self._watch.allow_gradients()
+        return super().training_step(*args, **kwargs)
+
+    def pre_backward(self, closure_loss: torch.Tensor) -> None:
+        self._check_graph(closure_loss)
+
+    def post_backward(self, closure_loss: torch.Tensor) -> None:
+        if self._watch is not None:
+            self._watch.guard_gradients()
 
     def teardown(self) -> None:
         if self._compiled_here and self.lightning_module is not None:

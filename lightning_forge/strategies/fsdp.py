@@ -2,8 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+import lightning.pytorch as pl
+import torch
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
@@ -11,20 +14,24 @@ from torch.distributed.fsdp.wrap import CustomPolicy, enable_wrap
 from torch.optim import Optimizer
 
 from lightning_forge.errors import StrategyError
-from lightning_forge.strategies import _lightning, compatibility
+from lightning_forge.strategies import _lightning, _torch, compatibility
 from lightning_forge.strategies.adapter import StrategyAdapter
+from lightning_forge.strategies.flat.fsdp_units import UnitWatch
+from lightning_forge.strategies.flat.strategy import FlatMixin
 from lightning_forge.strategies.mixin import Fill, NamedStrategyMixin
 from lightning_forge.strategies.ranks import replication
+from lightning_forge.strategies.ranks.lockstep import Event, Kind
 from lightning_forge.strategies.units import choose_units
 
 _WRAPPER = "_forge_fsdp_wrapper"
 
 
-class FSDPMixin(NamedStrategyMixin, _lightning.FSDPInternals):
+class FSDPMixin(NamedStrategyMixin, FlatMixin, _lightning.FSDPInternals):
     """The behaviour of `ForgeFSDPStrategy`, for the parent class of either Lightning namespace."""
 
     strategy_name = "forge_fsdp"
 
+    _engine = "FSDP1"
     _deferred: tuple[Fill, Callable[[], object]] | None = None
 
     def _forge_abilities(self) -> compatibility.Abilities:
@@ -59,7 +66,41 @@ class FSDPMixin(NamedStrategyMixin, _lightning.FSDPInternals):
                 fill(device=self.root_device)
                 finish()
         _lightning.clip_by_norm_with(self, self._clip_by_norm)
+        assert isinstance(wrapped, FullyShardedDataParallel)
+        _torch.start(wrapped)
+        self._watch = UnitWatch(wrapped, self._until_teardown)
         return wrapped
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        super().setup(trainer)
+        units = {name.replace("_fsdp_wrapped_module.", ""): unit for name, unit in self._watch.units.items()}
+        self._start_checking(trainer, dict(units), map(_torch.flat_parameter, units.values()))
+        self._check_optimizers(self.optimizers)
+        saving = Event(Kind.JOINT, -1, "gathering a state dict")
+        hook = trainer.lightning_module.register_state_dict_pre_hook(partial(self._before_call, saving))
+        self._until_teardown.enter_context(hook)
+        if trainer.state.fn == "fit" and not trainer.lightning_module.automatic_optimization and "" in units:
+            raise self._refuse("manual optimization fails, since the whole step is one forward pass")
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().training_step(*args, **kwargs)
+        except RuntimeError as error:
+            if "Such functions do not allow the output views to be modified" not in str(error):
+                raise
+            raise self._refuse("a step or a layer cannot write to its weights") from error
+
+    def pre_backward(self, closure_loss: torch.Tensor) -> None:
+        self._watch.check_writes()
+        self._check_graph(closure_loss)
+
+    def post_backward(self, closure_loss: torch.Tensor) -> None:
+        assert self._lockstep is not None
+        self._watch.drop_unused_gradients(self._lockstep)
+
+    def on_validation_end(self) -> None:
+        self._watch.check_writes()
+        super().on_validation_end()
 
     def _wrap(self, model: nn.Module, fill: Fill | None) -> nn.Module:
         arguments = self._wrapping_arguments()

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from lightning_forge import MetaInit, meta_init
+from lightning_forge import MetaInit, StrategyError, meta_init
 from tests.strategies.runs import trainer_for
 
 DDP = "ddp_find_unused_parameters_true"
@@ -42,6 +42,14 @@ def train(make, strategy, *, deferred=False, resumed=False):
                 shutil.rmtree("saved", ignore_errors=True)
             trainer.save_checkpoint(path := "saved/run.ckpt")
     return {"state": whole_state(trainer, module), "seen": torch.tensor(module.seen)}
+
+
+def equals_ddp_or_is_refused(make, strategy, **options):
+    """Return the message of the refusal, if there is one."""
+    try:
+        return assert_equals_ddp(make, strategy, **options)
+    except StrategyError as error:
+        return str(error)
 
 
 def assert_equals_ddp(make, strategy, *, deferred=False, resumed=False, tolerance=2e-5):

@@ -4,25 +4,24 @@ Paths are under `torch/distributed/` in https://github.com/pytorch/pytorch.
 """
 
 import contextlib
-import functools
-import importlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.distributed.utils import _apply_to_tensors
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from lightning_forge.strategies._torch import allow_foreach, is_in_backward, untraced, without_subclasses
+
+__all__ = ["allow_foreach", "is_in_backward", "untraced", "without_subclasses"]
+
 D = TypeVar("D", bound=DTensor)
 _C: Any = torch._C
 
-without_subclasses: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
 with_subclasses: Callable[[], contextlib.AbstractContextManager[None]] = _C._EnableTorchFunction
-untraced: Callable[[Any], Any] = _disable_dynamo  # `torch.compiler.disable` imports Dynamo at once
 is_wrapper: Callable[[Tensor], bool] = is_traceable_wrapper_subclass
 map_outputs: Callable[[Callable[[Tensor], Tensor], Any], Any] = _apply_to_tensors  # also looks into dataclasses
 
@@ -33,11 +32,6 @@ DTENSOR_ATTRIBUTES = frozenset(
         *("__create_write_items__", "__create_chunk_list__", "__get_tensor_shard__"),
     }
 )
-
-
-def is_in_backward() -> bool:
-    """Whether autograd is running this code."""
-    return bool(_C._current_graph_task_id() != -1)
 
 
 def version(tensor: Tensor) -> int:
@@ -66,13 +60,6 @@ def laid_out_like(like: DTensor, shard: Tensor, cls: type[D]) -> D:
     if spec.tensor_meta.dtype != shard.dtype:
         spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=shard.dtype))
     return cls(shard, spec, requires_grad=False)
-
-
-@functools.cache
-def allow_foreach(cls: type) -> None:
-    """Let optimizers and clipping use their multi-tensor kernels on a class, as tensor/__init__.py does for DTensor."""
-    for name in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
-        importlib.import_module(name)._foreach_supported_types.append(cls)
 
 
 def put_parameter(owner: nn.Module, name: str, parameter: Tensor) -> None:

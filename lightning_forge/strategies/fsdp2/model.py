@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import types
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,18 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_forge.errors import StrategyError
 from lightning_forge.strategies.fsdp2 import _torch, layout, tensor
 from lightning_forge.strategies.fsdp2.unit import BACKWARD, FORWARD, Unit, Weight
 from lightning_forge.strategies.ranks import replication
-from lightning_forge.strategies.ranks.lockstep import Event, Kind, Lockstep
+from lightning_forge.strategies.ranks.lockstep import Lockstep
+from lightning_forge.strategies.ranks.meeting import BACKWARD_PASS
 
 _ATTRIBUTE = "_forge_sharded_model"
-_END_OF_BACKWARD = Event(Kind.JOINT, 1, "ending a backward pass")
-_BUFFERS = Event(Kind.JOINT, 2, "starting a step")
 
 
 class _Holder(nn.Module):
@@ -100,8 +97,8 @@ class ShardedModel:
             groups: The ranks of each data-parallel group.
             group: That of this rank.
         """
-        self.is_started, self._group, self._device = True, group, device
-        width = max((len(unit.parameters) for unit in self._layouts), default=0)
+        self.is_started, self._group = True, group
+        width = max((len(unit.parameters) for unit in self._layouts), default=1)
         self.lockstep = Lockstep(groups, device, width, self._serve)
         self._module.to(device)
         for holder, places in zip(self._holders, self._places, strict=True):
@@ -182,7 +179,7 @@ class ShardedModel:
         accumulated, flags = self._accumulated, [unit.gradient_flags() for unit in self._units]
         if accumulated or any(map(any, flags)):
             kinds = [replication.gradient_kind(each) if id(each) in accumulated else 0 for each in self._whole]
-            self.lockstep.meet(_END_OF_BACKWARD)
+            self.lockstep.meet(BACKWARD_PASS)
             merged = iter(self.lockstep.highest([0, *kinds, *(flag for of_unit in flags for flag in of_unit)])[1:])
             replication.average_gradients(self._whole, [next(merged) for _ in kinds], self._group)
             for unit in self._units:
@@ -221,16 +218,6 @@ class ShardedModel:
 
         stack.enter_context(optimizer.register_step_pre_hook(enter))
         stack.enter_context(optimizer.register_step_post_hook(leave))
-
-    def share_buffers(self) -> None:
-        """Give every rank the first one's buffers, as DDP does before a step. Collective."""
-        buffers = [each for each in self._module.buffers() if not isinstance(each, DTensor) and not each.is_sparse]
-        buffers = [each for each in buffers if each.device == self._device]
-        if self._group.size() > 1:
-            self.lockstep.meet(_BUFFERS)
-            # A cache may have grown with this rank's data.
-            if self.lockstep.agree(zlib.crc32(str([(each.shape, each.dtype) for each in buffers]).encode())):
-                replication.broadcast(buffers, self._group)
 
     @contextlib.contextmanager
     def in_step(self, *, keeps_for_backward: bool) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """FSDP2 for an unchanged LightningModule."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import lightning.pytorch as pl
@@ -24,15 +24,14 @@ from lightning_forge.strategies.fsdp2.tensor import alone
 from lightning_forge.strategies.mixin import Fill, NamedStrategyMixin
 from lightning_forge.strategies.ranks import replication
 from lightning_forge.strategies.ranks.lockstep import Event, Kind
+from lightning_forge.strategies.ranks.meeting import MeetingMixin
 from lightning_forge.strategies.units import choose_blocks
 
 
-class FSDP2Mixin(NamedStrategyMixin, _lightning.ModelParallelInternals):
+class FSDP2Mixin(NamedStrategyMixin, MeetingMixin, _lightning.ModelParallelInternals):
     """The behaviour of `ForgeModelParallelStrategy`, for the parent class of either Lightning namespace."""
 
     strategy_name = "forge_fsdp2"
-
-    _shares_buffers = _is_accumulating = False
 
     def __init__(
         self,
@@ -68,7 +67,6 @@ class FSDP2Mixin(NamedStrategyMixin, _lightning.ModelParallelInternals):
         super().__init__(data_parallel_size=data_parallel_size, tensor_parallel_size=tensor_parallel_size, **kwargs)
         self._units = as_patterns("units", units)
         self._replicas = replicas
-        self._hooks = contextlib.ExitStack()
         self._checkpoint_activations = flag("activation_checkpointing", activation_checkpointing)
         self._reshard = flag("reshard_after_forward", reshard_after_forward)
         self._policy = MixedPrecisionPolicy(
@@ -133,35 +131,24 @@ class FSDP2Mixin(NamedStrategyMixin, _lightning.ModelParallelInternals):
             self.precision_plugin.convert_module(module)
             groups = self.device_mesh.mesh.T.tolist()
             model.start(groups, self.device_mesh["data_parallel"].get_group(), self.root_device)
+        self._lockstep = model.lockstep
         return model
-
-    @property
-    def _sharded(self) -> ShardedModel | None:
-        model = ShardedModel.of(self.lightning_module)
-        return model if model is not None and model.is_started else None
 
     def setup(self, trainer: pl.Trainer) -> None:
         model = self._shard()
         # The parent refuses a module without `configure_model`, where its sharding would be.
         with applied([(vars(trainer.lightning_module), "configure_model", lambda: None)]):
             super().setup(trainer)
-        self._shares_buffers = trainer.state.fn == "fit"
-        model.average_gradients_until(self._hooks)
+        self._start_meeting(trainer, model.lockstep)
+        model.average_gradients_until(self._until_teardown)
         for optimizer in self.optimizers:
-            model.watch_optimizer_until(optimizer, self._hooks)
-        self._hooks.callback(_lightning.before_sigterm_check(trainer, self._meet).uninstall)
-
-    def teardown(self) -> None:
-        self._hooks.close()
-        super().teardown()
+            model.watch_optimizer_until(optimizer, self._until_teardown)
 
     # Steps
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         model, module = self._shard(), self.lightning_module
         assert module is not None
-        # DDP shares the buffers before a step if the one before averaged its gradients in the usual way.
-        self._share_buffers(next_time=module.automatic_optimization and not self._is_accumulating)
         with model.in_step(keeps_for_backward=not self._reshard):
             output = super().training_step(*args, **kwargs)
         if not module.automatic_optimization:
@@ -171,11 +158,6 @@ class FSDP2Mixin(NamedStrategyMixin, _lightning.ModelParallelInternals):
     def post_backward(self, closure_loss: torch.Tensor) -> None:
         if self.lightning_module is not None and self.lightning_module.automatic_optimization:
             self._shard().release()
-
-    @contextlib.contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        with applied([(vars(self), "_is_accumulating", True)]):
-            yield
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._evaluate(super().validation_step, *args, **kwargs)
@@ -188,41 +170,11 @@ class FSDP2Mixin(NamedStrategyMixin, _lightning.ModelParallelInternals):
 
     def _evaluate(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         model = self._shard()
-        self._share_buffers(next_time=False)
         with model.in_step(keeps_for_backward=False):
             output = step(*args, **kwargs)
         model.release()
         model.lockstep.meet(Event(Kind.OPTIONAL, 0, "ending a step"))  # another rank may generate more tokens
         return output
-
-    def _share_buffers(self, *, next_time: bool) -> None:
-        if self._shares_buffers:
-            self._shard().share_buffers()
-        self._shares_buffers = next_time
-
-    # Wherever Lightning makes a rank wait for the others, they may still need its shards.
-
-    def _meet(self) -> None:
-        if (model := self._sharded) is not None:
-            model.lockstep.meet(Event(Kind.JOINT, 0, "waiting for the others"))
-
-    on_train_end = on_validation_end = on_test_end = on_predict_end = _meet
-
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self._meet()
-        super().barrier(*args, **kwargs)
-
-    def broadcast(self, *args: Any, **kwargs: Any) -> Any:
-        self._meet()
-        return super().broadcast(*args, **kwargs)
-
-    def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        self._meet()
-        return super().reduce(tensor, *args, **kwargs)
-
-    def all_gather(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        self._meet()
-        return super().all_gather(*args, **kwargs)
 
     # Checkpoints
 

@@ -22,7 +22,8 @@ from lightning_forge.common import pytree
 from lightning_forge.common.names import function_name
 from lightning_forge.errors import StrategyError
 from lightning_forge.meta import local_index
-from lightning_forge.strategies.fsdp2 import _torch, operations
+from lightning_forge.strategies import operations
+from lightning_forge.strategies.fsdp2 import _torch
 from lightning_forge.strategies.ranks.lockstep import Event, Kind, Lockstep
 
 Function = Callable[..., Any]
@@ -345,6 +346,8 @@ def _call(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
                 return _on_whole(name, function, args, kwargs)
     tensors = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     result = NotImplemented
+    if name == "equal" and (answer := _equal(*tensors)) is not None:
+        return answer
     if name in operations.BLANKS or not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
         if name in operations.NORMS:
             result = _norms(function, args, kwargs)
@@ -480,6 +483,18 @@ def _norms(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         for index, norm in zip(indices, torch.linalg.vector_norm(of_ranks, order, dim=0), strict=True):
             norms[index] = norm.to(norms[index].device)
     return norms[0] if isinstance(args[0], Tensor) else norms
+
+
+def _equal(first: Tensor, second: Tensor) -> bool | None:
+    """`BaseFinetuning` compares every pair of parameters."""
+    if first.shape != second.shape:
+        return False
+    if not is_sharded(first) or _layout(first) != _layout(second) or _dtensor(first).device_mesh.ndim > 1:
+        return None
+    source = source_of(first)
+    event = Event(Kind.OPTIONAL, zlib.crc32(f"equal {source.name}".encode()), "comparing weights")
+    differs = source.model.lockstep.meet(event, [not torch.equal(_shard(first), _shard(second))])
+    return None if differs is None else not differs[0]
 
 
 def _on_whole(name: str, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:

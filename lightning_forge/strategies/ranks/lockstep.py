@@ -43,20 +43,27 @@ class Lockstep:
         groups: The ranks of each such group. Making a `Lockstep` is collective over all of them.
         width: The most flags that an event has.
         serve: Called on every rank with the number of a `SERVED` event that only some want, and whether this one does.
+
+    Attributes:
+        group: The process group in which they meet, or None for a rank that is alone.
     """
 
     def __init__(
-        self, groups: list[list[int]], device: torch.device, width: int, serve: Callable[[int, bool], None]
+        self,
+        groups: list[list[int]],
+        device: torch.device,
+        width: int = 0,
+        serve: Callable[[int, bool], None] | None = None,
     ) -> None:
         self._device, self._width, self._serve = device, width, serve
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._group = None
+        self.group = None
         if len(groups[0]) > 1:
             known = _GROUPS.setdefault(dist.group.WORLD, {})
             if str(groups) not in known:
                 timeout = dist.group.WORLD.get_group_store().timeout  # type: ignore[union-attr]
                 known[str(groups)], _ = dist.new_subgroups_by_enumeration(groups, timeout=timeout)
-            self._group = known[str(groups)]
+            self.group = known[str(groups)]
 
     def meet(self, event: Event, flags: Sequence[int] = ()) -> list[int] | None:
         """Wait until this rank may go on, and serve the others meanwhile.
@@ -75,11 +82,11 @@ class Lockstep:
             kind, number = divmod(first, _NUMBERS)
             if kind == Kind.JOINT:
                 raise StrategyError(
-                    f"The ranks have parted ways: rank {dist.get_rank()} is {event.what}, and another is not. Under a "
-                    "sharded strategy every rank must do that. Move it out of any condition on the rank or the batch, "
+                    f"The ranks have parted ways: rank {dist.get_rank()} is {event.what}, and another is not. Under "
+                    "this strategy every rank must do that. Move it out of any condition on the rank or the batch, "
                     'or use `strategy="ddp"`.'
                 )
-            if kind == Kind.SERVED:
+            if kind == Kind.SERVED and self._serve is not None:
                 self._serve(number, first == mine)
             if first == mine:
                 return None
@@ -91,9 +98,9 @@ class Lockstep:
 
     def highest(self, values: list[int]) -> list[int]:
         """Return the highest of each value over the ranks. Call it where they have just met."""
-        if self._group is None:
+        if self.group is None:
             return values
         with contextlib.nullcontext() if self._stream is None else self._stream:
             tensor = torch.tensor(values, dtype=torch.int64, device=self._device)
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
             return tensor.tolist()
