@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import nn
 
+from lightning_forge.common.edits import applied
 from lightning_forge.common.methods import Interceptor
 from lightning_forge.compiler import CompileSettings, compile_model, to_uncompiled
 from lightning_forge.errors import StrategyError
@@ -21,8 +23,10 @@ from lightning_forge.strategies.adapter import StrategyAdapter
 from lightning_forge.strategies.flat.strategy import FlatMixin
 from lightning_forge.strategies.flat.zero import ZeroWatch
 from lightning_forge.strategies.mixin import Fill, NamedStrategyMixin
+from lightning_forge.strategies.ranks.lockstep import Event, Kind
 
 _COMPILE_KEYS = ("enabled", "backend", "kwargs")
+_AVERAGE = "averaged_state_dict"
 
 
 class DeepSpeedMixin(NamedStrategyMixin, FlatMixin, _lightning.DeepSpeedInternals):
@@ -85,6 +89,7 @@ class DeepSpeedMixin(NamedStrategyMixin, FlatMixin, _lightning.DeepSpeedInternal
             deepspeed.zero.Init(module=module, remote_device=self.remote_device, config_dict_or_path=config)
         finally:
             one_by_one.uninstall()
+        ZeroWatch.guard_partitioned(module, self._until_teardown)
 
     @contextlib.contextmanager
     def model_sharded_context(self) -> Iterator[None]:
@@ -121,6 +126,8 @@ class DeepSpeedMixin(NamedStrategyMixin, FlatMixin, _lightning.DeepSpeedInternal
         with self._indexed_devices():
             super().setup(trainer)
         self._start_watching(trainer)
+        once = Interceptor(self.deepspeed_engine, "backward", _without_scaling).install()
+        self._until_teardown.callback(once.uninstall)
         if settings is not None:
             compile_model(trainer.lightning_module, **settings.changed())
             self._compiled_here = True
@@ -135,16 +142,33 @@ class DeepSpeedMixin(NamedStrategyMixin, FlatMixin, _lightning.DeepSpeedInternal
         return optimizer, scheduler
 
     @property
+    def handles_gradient_accumulation(self) -> bool:
+        """Lightning says when to step. DeepSpeed's own count would run on over the end of an epoch."""
+        return False
+
+    def block_backward_sync(self) -> Any:
+        """The parent would call the engine's `no_sync`, which ZeRO does not allow."""
+        return applied([(vars(self), "_is_accumulating", True)])
+
+    @property
     def _stage(self) -> int:
         return int(self._forge_complete_config().get("zero_optimization", {}).get("stage", 0))
 
     def _start_watching(self, trainer: pl.Trainer) -> None:
         module = trainer.lightning_module
         layers = {name: part for name, part in module.named_modules() if list(part.parameters(recurse=False))}
-        self._start_checking(trainer, layers if self.zero_stage_3 else {}, module.parameters())
+        self._start_checking(trainer, {"": module, **layers} if self.zero_stage_3 else {}, module.parameters())
+        if self.zero_stage_3:  # which communicates when a call of the model ends
+            leaving = functools.partial(self._before_call, Event(Kind.JOINT, -1, "leaving the model"))
+            self._until_teardown.enter_context(module.register_forward_hook(leaving, prepend=True))
         ZeroWatch.guard_partitioned(module, self._until_teardown)
         if trainer.state.fn == "fit" and self._stage:
             self._watch = ZeroWatch(self.deepspeed_engine, self._until_teardown)
+
+    def _before_gradient(self, passes: Iterator[int], *_: object) -> None:
+        super()._before_gradient(passes)
+        if next(passes):
+            raise self._refuse("a graph cannot have a second backward pass", "Add the losses up first.")
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._watch is not None:
@@ -153,10 +177,24 @@ class DeepSpeedMixin(NamedStrategyMixin, FlatMixin, _lightning.DeepSpeedInternal
 
     def pre_backward(self, closure_loss: torch.Tensor) -> None:
         self._check_graph(closure_loss)
+        self.deepspeed_engine.set_gradient_accumulation_boundary(not self._is_accumulating)
 
     def post_backward(self, closure_loss: torch.Tensor) -> None:
         if self._watch is not None:
             self._watch.guard_gradients()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if self._watch is not None:
+            self._watch.keep_writes()
+        if "current_model_state" in checkpoint:  # `WeightAveraging` has put its average where the parent drops it
+            checkpoint = {**checkpoint, _AVERAGE: checkpoint["state_dict"]}
+        super().save_checkpoint(checkpoint, *args, **kwargs)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint = super().load_checkpoint(*args, **kwargs)
+        if _AVERAGE in checkpoint:
+            checkpoint["state_dict"] = checkpoint.pop(_AVERAGE)
+        return checkpoint
 
     def teardown(self) -> None:
         if self._compiled_here and self.lightning_module is not None:
@@ -184,6 +222,11 @@ class ForgeDeepSpeedStrategy(DeepSpeedMixin, DeepSpeedStrategy):
     Takes `DeepSpeedStrategy`'s arguments. Its `config` may have a section
     `"compile": {"enabled": true, "backend": "inductor", "kwargs": {}}`, which needs no `Compile` callback.
     """
+
+
+def _without_scaling(backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Lightning has already divided the loss by `accumulate_grad_batches`."""
+    return backward(*args, **{"scale_wrt_gas": False, **kwargs})
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+from torch.distributed.fsdp import FullOptimStateDictConfig, FullyShardedDataParallel, OptimStateKeyType, StateDictType
 from torch.distributed.fsdp.wrap import CustomPolicy, enable_wrap
 from torch.optim import Optimizer
 
@@ -92,11 +92,13 @@ class FSDPMixin(NamedStrategyMixin, FlatMixin, _lightning.FSDPInternals):
 
     def pre_backward(self, closure_loss: torch.Tensor) -> None:
         self._watch.check_writes()
+        self._watch.forget_cleared_gradients()
         self._check_graph(closure_loss)
 
     def post_backward(self, closure_loss: torch.Tensor) -> None:
         assert self._lockstep is not None
-        self._watch.drop_unused_gradients(self._lockstep)
+        if not self._is_accumulating:
+            self._watch.drop_unused_gradients(self._lockstep)
 
     def on_validation_end(self) -> None:
         self._watch.check_writes()
@@ -128,6 +130,27 @@ class FSDPMixin(NamedStrategyMixin, FlatMixin, _lightning.FSDPInternals):
         assert self.model is not None
         with FullyShardedDataParallel.state_dict_type(self.model, StateDictType.FULL_STATE_DICT):
             return self.model.state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        assert self.model is not None
+        assert self._lockstep is not None
+        self._meet()
+        trained = [each for each in self.model.parameters() if each.requires_grad]
+        has_state = self._lockstep.highest([0, *(int(bool(optimizer.state.get(each))) for each in trained)])[1:]
+        if not any(has_state):  # the parent cannot resume from a state without entries
+            optimizer.state.setdefault(optimizer.param_groups[0]["params"][0], {})
+        with contextlib.ExitStack() as stack:
+            for parameter, flag in zip(trained, has_state, strict=True):
+                if not flag:  # FSDP1 allows only a frozen parameter to have none
+                    stack.callback(parameter.requires_grad_(False).requires_grad_)
+            if self.root_device.type != "cpu" or not self._forge_saves_one_file():
+                return super().optimizer_state(optimizer)
+            # FSDP1 gathers each kind of state into one buffer, and counts on the move to the CPU to copy it.
+            with FullyShardedDataParallel.state_dict_type(
+                self.model, StateDictType.FULL_STATE_DICT, None, FullOptimStateDictConfig(offload_to_cpu=False)
+            ):
+                state = FullyShardedDataParallel.optim_state_dict(self.model, optimizer)
+            return FullyShardedDataParallel.rekey_optim_state_dict(state, OptimStateKeyType.PARAM_ID, self.model)
 
     def _clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         if len(self.optimizers) > 1:

@@ -2,12 +2,15 @@
 
 import contextlib
 import shutil
+from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from lightning_forge import MetaInit, StrategyError, meta_init
+from tests.strategies.programs import Composed
 from tests.strategies.runs import trainer_for
 
 DDP = "ddp_find_unused_parameters_true"
@@ -50,6 +53,19 @@ def equals_ddp_or_is_refused(make, strategy, **options):
         return assert_equals_ddp(make, strategy, **options)
     except StrategyError as error:
         return str(error)
+
+
+def composed_equals_ddp(seed, strategy, without=()):
+    """With `without`, the model is tried whole too, and may then be refused."""
+    chosen = Composed(seed)
+    options = {"deferred": chosen.is_deferred, "resumed": chosen.resumes}
+    if without:
+        equals_ddp_or_is_refused(partial(Composed, seed), strategy, **options)
+    assert_equals_ddp(partial(Composed, seed, without), strategy, **options)
+
+
+def seeds(quick):
+    return [pytest.param(seed, marks=pytest.mark.slow if seed >= quick else []) for seed in range(100)]
 
 
 def assert_equals_ddp(make, strategy, *, deferred=False, resumed=False, tolerance=2e-5):

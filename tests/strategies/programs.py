@@ -37,7 +37,7 @@ class Composed(idioms.Plain):
         self.resumes, self.is_deferred = choose.random() < 0.5, choose.random() < 0.5
         self.trainer_arguments = {}
         if "manual" not in self.traits:
-            self.trainer_arguments["accumulate_grad_batches"] = choose.choice([1, 1, 3])
+            self.trainer_arguments["accumulate_grad_batches"] = choose.choice([1, 2, 3])
             self.trainer_arguments["gradient_clip_val"] = 0.2 if "clips" in self.traits else None
         super().__init__()
 

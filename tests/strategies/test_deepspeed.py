@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from lightning_forge import Compile, Export, ForgeDeepSpeedStrategy, MetaInit, StrategyError, check_strategy
-from tests.strategies import models
+from tests.strategies import idioms, models
+from tests.strategies.against_ddp import assert_equals_ddp, composed_equals_ddp, equals_ddp_or_is_refused, seeds
 from tests.strategies.runs import (
     all_three,
     assert_all_three_work,
@@ -30,6 +31,45 @@ def counting_backend(graph, inputs):
 
 def zero(stage):
     return partial(ForgeDeepSpeedStrategy, stage=stage, logging_batch_size_per_gpu=4, reduce_bucket_size=10_000)
+
+
+WORKING_AT_STAGE_3 = {
+    *("Manual", "ZeroesThroughTheModule", "ListsItsGroupsEarly", "MarksWeights"),
+    *("LargeAndTied", "UsesALargeWeightDirectly", "LayerReturnsItsRows", "CallsInsideABlock", "SharesBetweenBlocks"),
+    *("Recomputes", "HasBuffers", "ForeachAdam", "FusedAdam"),
+}
+REFUSED_AT_STAGE_2 = {
+    *("ClipsWithTorch", "ClipsValues", "SharpnessAware", "LogsGradientNorms", "EditsGradients", "HeadForEachRank"),
+    *("BlockForEachRank", "ChoosesAmongLosses", "ExpertsInsideBlocks", "SkipsBlocks", "HasUnusedLayers", "Adafactor"),
+    "ReducesGradientsItself",
+}
+REFUSED_BY_LIGHTNING = ("TwoOptimizers", "CriticWithPenalty", "UnfreezesLater")
+READS_WEIGHTS_BEFORE_THEY_ARE_RESTORED = ("TeacherCopiedLate", "CallsItselfBeforeTheOptimizer")
+
+
+@pytest.mark.parametrize("name", [name for name in idioms.IDIOMS if name not in REFUSED_BY_LIGHTNING])
+@pytest.mark.parametrize("stage", [pytest.param(1, marks=pytest.mark.slow), 2, 3])
+def test_an_idiom(two_ranks, stage, name):
+    if (stage, name) == (3, "LooksOnRankZero"):
+        pytest.skip("only rank zero raises, and no launcher ends the other")
+    options = {"deferred": True, "resumed": name not in READS_WEIGHTS_BEFORE_THEY_ARE_RESTORED}
+    works = name in WORKING_AT_STAGE_3 if stage == 3 else name not in REFUSED_AT_STAGE_2
+    for refusal in two_ranks.run(equals_ddp_or_is_refused, idioms.IDIOMS[name], zero(stage), **options):
+        assert refusal is None if works else "`strategy=" in refusal
+
+
+@pytest.mark.parametrize("seed", seeds(quick=3))
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_composed_model(two_ranks, stage, seed):
+    without = ["unused", "heads", "Mixture", "clips"]
+    without += ["teacher", "clamps", "penalty", "decay", "Constrained"] * (stage == 3)
+    two_ranks.run(composed_equals_ddp, seed, zero(stage), without)
+
+
+def test_zero_plus_plus(two_ranks):
+    config = {"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}, "zero_allow_untested_optimizer": True}
+    config["train_micro_batch_size_per_gpu"] = 2
+    two_ranks.run(assert_equals_ddp, idioms.HasBuffers, partial(zero(3), config=config), deferred=True)
 
 
 @pytest.mark.parametrize("stage", [1, 2])

@@ -5,7 +5,8 @@ import torch
 from lightning.pytorch import Callback
 
 from lightning_forge import Export, ForgeFSDPStrategy, MetaInit, StrategyError
-from tests.strategies import models
+from tests.strategies import idioms, models
+from tests.strategies.against_ddp import assert_equals_ddp, composed_equals_ddp, equals_ddp_or_is_refused, seeds
 from tests.strategies.runs import (
     all_three,
     assert_all_three_work,
@@ -15,6 +16,30 @@ from tests.strategies.runs import (
     eager,
     fit,
 )
+
+WORKING = {
+    *("ListsItsGroupsEarly", "MarksWeights", "HeadForEachRank", "ExpertsInsideBlocks", "LargeAndTied", "Recomputes"),
+    *("UsesALargeWeightDirectly", "LayerReturnsItsRows", "HasBuffers", "UnfreezesLater", "HasUnusedLayers"),
+    *("ForeachAdam", "FusedAdam"),
+}
+
+
+@pytest.mark.parametrize("name", idioms.IDIOMS)
+def test_an_idiom(two_ranks, name):
+    options = {"deferred": True, "resumed": True}
+    for refusal in two_ranks.run(equals_ddp_or_is_refused, idioms.IDIOMS[name], "forge_fsdp", **options):
+        assert refusal is None if name in WORKING else "`strategy=" in refusal
+
+
+@pytest.mark.parametrize("name", ["HasUnusedLayers", "HasBuffers"])
+def test_an_idiom_with_a_sharded_checkpoint(two_ranks, name):
+    strategy = partial(ForgeFSDPStrategy, state_dict_type="sharded")
+    two_ranks.run(assert_equals_ddp, idioms.IDIOMS[name], strategy, resumed=True)
+
+
+@pytest.mark.parametrize("seed", seeds(quick=4))
+def test_a_composed_model(two_ranks, seed):
+    two_ranks.run(composed_equals_ddp, seed, "forge_fsdp", ("manual", "teacher", "penalty", "decay", "Constrained"))
 
 
 def test_all_three_with_clipping(two_ranks):

@@ -14,8 +14,7 @@ from torch.distributed.tensor import DTensor
 from lightning_forge import Compile, Export, ForgeModelParallelStrategy, StrategyError
 from lightning_forge.strategies.fsdp2.layout import LARGE
 from tests.strategies import idioms, models
-from tests.strategies.against_ddp import assert_equals_ddp, train
-from tests.strategies.programs import Composed
+from tests.strategies.against_ddp import assert_equals_ddp, composed_equals_ddp, seeds, train
 from tests.strategies.runs import assert_same_training, checkpoints, eager, fit, trainer_for
 
 OTHER_OPTIONS = partial(
@@ -47,14 +46,9 @@ def test_an_idiom_with_replicas(four_ranks, name):
     four_ranks.run(assert_equals_ddp, idioms.IDIOMS[name], partial(ForgeModelParallelStrategy, replicas=2))
 
 
-def composed_equals_ddp(seed):
-    chosen = Composed(seed)
-    assert_equals_ddp(partial(Composed, seed), "forge_fsdp2", deferred=chosen.is_deferred, resumed=chosen.resumes)
-
-
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=pytest.mark.slow if n >= 8 else []) for n in range(100)])
+@pytest.mark.parametrize("seed", seeds(quick=8))
 def test_a_composed_model(two_ranks, seed):
-    two_ranks.run(composed_equals_ddp, seed)
+    two_ranks.run(composed_equals_ddp, seed, "forge_fsdp2")
 
 
 @pytest.mark.parametrize(

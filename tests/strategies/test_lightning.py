@@ -35,6 +35,7 @@ def test_clipping_by_norm_goes_through_the_precision_plugin():
     [
         ("FSDPStrategy", "_setup_model", ["self", "model"]),
         ("DeepSpeedStrategy", "_load_config", ["self", "config"]),
+        ("DeepSpeedStrategy", "_init_optimizers", ["self"]),
         ("DeepSpeedStrategy", "_init_config_if_needed", ["self"]),
         ("DeepSpeedStrategy", "_init_deepspeed_distributed", ["self"]),
     ],

@@ -43,6 +43,15 @@ def test_fsdp1s_flat_parameter_and_wrappers():
     ]
 
 
+def test_a_gradient_hook_runs_in_backward():
+    weight, seen = nn.Parameter(torch.ones(1)), []
+    weight.register_hook(first := lambda _: seen.append(_torch.is_in_backward()))
+    weight.register_post_accumulate_grad_hook(second := lambda _: None)
+    weight.sum().backward()
+    assert (seen, _torch.is_in_backward()) == ([True], False)
+    assert _torch.gradient_hooks(weight) == ([first], [second])
+
+
 def test_a_modules_own_dictionaries():
     layer, other = nn.Linear(1, 1, bias=False), nn.Linear(1, 1)
     layer.register_forward_hook(kept := lambda module, args, output: output + 1)

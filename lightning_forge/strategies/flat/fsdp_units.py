@@ -31,7 +31,6 @@ class UnitWatch:
         names = {id(parameter): name for name, parameter in root.named_parameters()}
         self._parameters: list[Tensor] = []
         self._used: set[int] = set()
-        self._had_gradient: set[int] = set()
         self._changes: dict[str, Tensor] = {}
         self._before: list[Tensor] = []
         stack.enter_context(applied((vars(unit), "__deepcopy__", _refuse_copy) for unit in units.values()))
@@ -89,18 +88,22 @@ class UnitWatch:
     def check_writes(self) -> None:
         """Raise if a step or a layer has written to a gathered weight."""
         changes, self._changes = self._changes, {}
-        self._had_gradient = {id(each) for each in self._parameters if each.grad is not None}
         if changes and torch.stack(list(changes.values())).any():
             where = next(f"`{label}`" if label else "the step" for label, is_changed in changes.items() if is_changed)
             raise guard.refusal(_ENGINE, f"what {where} writes to its weights would be lost")
+
+    def forget_cleared_gradients(self) -> None:
+        """Call this before a backward pass, which may add to the gradients of the one before."""
+        self._used &= {id(each) for each in self._parameters if each.grad is not None}
 
     def drop_unused_gradients(self, lockstep: Lockstep) -> None:
         """Leave a parameter that no rank has used without a gradient, where FSDP1 gives it zeros. Collective."""
         flags = lockstep.highest([0, *(int(id(each) in self._used) for each in self._parameters)])[1:]
         for parameter, is_used in zip(self._parameters, flags, strict=True):
-            if not is_used and id(parameter) not in self._had_gradient:
+            if not is_used:
                 parameter.grad = None
-        self._used.clear()
+            elif parameter.grad is None:  # other ranks have all of it, and must not be alone in using it
+                parameter.grad = torch.zeros_like(parameter)
 
 
 def _refuse_copy(memo: object) -> None:

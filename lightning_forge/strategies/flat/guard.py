@@ -54,6 +54,8 @@ class _Guarded:
     @classmethod
     @_torch.untraced
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not all(issubclass(each, Tensor) for each in types):  # such as a tensor that is still in its file
+            return NotImplemented
         name, kwargs = function_name(function), kwargs or {}
         if name in operations.BACKWARD:
             tensor = next(each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, _Guarded))
@@ -113,9 +115,10 @@ def _is_users(frame: FrameType | None) -> bool:
         module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
         if name == "zero_grad" or (name == "step" and isinstance(frame.f_locals.get("self"), Optimizer)):
             return False
-        if module != __name__ and (module.startswith(_ENGINES) or _is_plumbing(module)):
+        is_in_between = module in (__name__, "deepspeed.runtime.zero.linear")  # which stands in for `F.linear`
+        if not is_in_between and (module.startswith(_ENGINES) or _is_plumbing(module)):
             return found
-        found = found or not (module.startswith("torch.") or module == __name__)
+        found = found or not (module.startswith("torch.") or is_in_between)
         frame = frame.f_back
     return found
 

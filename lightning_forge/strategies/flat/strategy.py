@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import lightning.pytorch as pl
@@ -53,9 +54,9 @@ class FlatMixin(MeetingMixin):
     def _after_call(self, layer: nn.Module, args: Any, output: Any) -> None:
         for _, value in trees.tensors(output) if torch.is_grad_enabled() else ():
             if value.grad_fn is not None:
-                value.grad_fn.register_prehook(self._before_gradient)
+                value.grad_fn.register_prehook(functools.partial(self._before_gradient, itertools.count()))
 
-    def _before_gradient(self, *_: object) -> None:
+    def _before_gradient(self, passes: Iterator[int], *_: object) -> None:
         if torch.is_grad_enabled():
             raise self._refuse("a gradient cannot be differentiated again (`create_graph=True`)")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,7 @@ _ENGINE = "DeepSpeed's ZeRO"
 
 
 class ZeroWatch:
-    """Until `stack` is closed, raises before an optimizer step of `engine` that DDP would make differently."""
+    """Until `stack` is closed, each optimizer step of `engine` is the one that DDP would make, or raises."""
 
     def __init__(self, engine: Any, stack: contextlib.ExitStack) -> None:
         self._engine = engine
@@ -33,7 +34,6 @@ class ZeroWatch:
             stack.enter_context(parameter.register_hook(functools.partial(self._note_use, name)))
         stack.callback(self.allow_gradients)
         stack.callback(Interceptor(engine, "step", self._step).install().uninstall)
-        stack.callback(Interceptor(engine, "load_checkpoint", self._load).install().uninstall)
         self._note_weights()
 
     @staticmethod
@@ -81,17 +81,21 @@ class ZeroWatch:
     def _note_weights(self) -> None:
         self._sums = checksum(list(self._whole.values())) if self._whole else None
 
-    def _load(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        loaded = load(*args, **kwargs)
-        self._note_weights()
-        return loaded
+    @torch.no_grad()
+    def keep_writes(self) -> None:
+        """Copy what has been written to the weights into this rank's master copy, which would otherwise undo it."""
+        if self._sums is None:
+            return
+        changes = (self._sums != checksum(list(self._whole.values()))).tolist()
+        for parameter in itertools.compress(self._whole.values(), changes):
+            if (mapping := getattr(parameter, "_hp_mapping", None)) is not None:
+                place, master = mapping.lp_fragment_address, mapping.hp_fragment
+                written = parameter.flatten().narrow(0, place.start, place.numel).to(master.device)
+                master.copy_(torch.where(written == master.to(written.dtype), master, written))
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.allow_gradients()
-        if self._sums is not None:
-            changes = (self._sums != checksum(list(self._whole.values()))).tolist()
-            if written := [name for name, is_changed in zip(self._whole, changes, strict=True) if is_changed]:
-                raise guard.refusal(_ENGINE, f"the optimizer would undo what has been written to {listing(written, 3)}")
+        self.keep_writes()
         if thawed := [name for name, parameter in self._frozen.items() if parameter.requires_grad]:
             raise guard.refusal(_ENGINE, f"what was frozen at the start is never trained: {listing(thawed, 3)}")
         self._check_use()

@@ -1,4 +1,4 @@
-"""The private parts of FSDP2 and DTensor that `forge_fsdp2` relies on. `tests/strategies/test_torch.py` covers them.
+"""The private parts of FSDP2 and DTensor that `forge_fsdp2` relies on. `tests/strategies/test_fsdp2.py` covers them.
 
 Paths are under `torch/distributed/` in https://github.com/pytorch/pytorch.
 """
