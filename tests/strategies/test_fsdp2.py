@@ -118,6 +118,15 @@ def test_param_dtype_is_that_of_the_units_alone(two_ranks):
     assert not torch.equal(weight, weight.bfloat16().float())
 
 
+class Orthogonalizes(idioms.Plain):
+    def configure_optimizers(self):
+        return torch.optim.Muon([each for each in self.parameters() if each.ndim == 2], 0.02)
+
+
+def test_an_optimizer_that_takes_norms_in_bfloat16(two_ranks):
+    two_ranks.run(assert_equals_ddp, Orthogonalizes, "forge_fsdp2")
+
+
 class ShardsItsBlocks(idioms.ClipsWithTorch):
     def configure_model(self):
         if self.device_mesh is not None and not isinstance(self.net[1].up.weight, DTensor):

@@ -472,7 +472,7 @@ def _norms(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     if sources[0].model.lockstep.meet(Event(Kind.OPTIONAL, number, "computing a norm")) is None:
         return NotImplemented
     shards = map(_shard, tensors)
-    norms = [torch.linalg.vector_norm(shard, order) if shard.numel() else shard.new_zeros(()) for shard in shards]
+    norms = [_partial_norm(shard, order) for shard in shards]
     alike = defaultdict(list)
     for index, layout in enumerate(map(_layout, tensors)):
         if layout is not None:
@@ -482,7 +482,15 @@ def _norms(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         of_ranks = DTensor.from_local(torch.stack([norms[index] for index in indices])[None], mesh, rows).full_tensor()
         for index, norm in zip(indices, torch.linalg.vector_norm(of_ranks, order, dim=0), strict=True):
             norms[index] = norm.to(norms[index].device)
+    norms = [norm.to(tensor.dtype.to_real()) for norm, tensor in zip(norms, tensors, strict=True)]
     return norms[0] if isinstance(args[0], Tensor) else norms
+
+
+def _partial_norm(shard: Tensor, order: float) -> Tensor:
+    """In float32 at least, so that a norm in half precision is rounded once, as that of the whole tensor is."""
+    shard = shard if shard.numel() else shard.new_zeros(1)
+    norm: Tensor = torch.linalg.vector_norm(shard, order, dtype=torch.promote_types(shard.dtype, torch.float32))
+    return norm
 
 
 def _equal(first: Tensor, second: Tensor) -> bool | None:
