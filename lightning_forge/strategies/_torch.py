@@ -115,3 +115,18 @@ def rebuilt_attributes(
         hooks = attributes[kind].items()
         attributes[kind] = collections.OrderedDict((key, hook) for key, hook in hooks if keep_hook(hook))
     return attributes
+
+
+def leaves_by_first_use(loss: torch.Tensor) -> list[torch.Tensor]:
+    """Return the tensors that `loss` gives gradients to. A backward pass finishes them in the reverse order."""
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen, first_use = set(nodes), dict[Any, tuple[int, int]]()
+    for node in nodes:
+        for index, (source, _) in enumerate(node.next_functions):
+            if isinstance(source, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+                use = node._sequence_nr(), index
+                first_use[source] = min(use, first_use.get(source, use))
+            elif source is not None and source not in seen:
+                seen.add(source)
+                nodes.append(source)
+    return [node.variable for node in sorted(first_use, key=first_use.__getitem__)]

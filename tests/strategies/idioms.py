@@ -401,6 +401,13 @@ class ExpertsInsideBlocks(Plain):
     block = Mixture
 
 
+class PenalizesAllExperts(ExpertsInsideBlocks):
+    """Every weight gets a gradient on every rank, but in another order."""
+
+    def loss(self, batch):
+        return super().loss(batch) + 0.01 * sum(weight.square().sum() for weight in self.parameters())
+
+
 class SkipsBlocks(Plain):
     def prepare(self):
         self.more = nn.ModuleList(Block() for _ in range(3))

@@ -69,9 +69,11 @@ class Composed(idioms.Plain):
                     average.lerp_(weight, 0.3)
                 target = target + self.teacher(batch)
         loss = F.mse_loss(self(batch), target)
-        if "decay" in self.traits:
+        if "penalty" in self.traits:
+            loss = loss + 0.1 * idioms.penalty(self.net, batch)
+        if "decay" in self.traits:  # last, since a call of the network may write to these weights
             loss = loss + 0.01 * sum(weight.square().sum() for weight in self.net.parameters())
-        return loss + 0.1 * idioms.penalty(self.net, batch) if "penalty" in self.traits else loss
+        return loss
 
     def training_step(self, batch):
         if self.automatic_optimization:

@@ -41,7 +41,7 @@ WORKING_AT_STAGE_3 = {
 REFUSED_AT_STAGE_2 = {
     *("ClipsWithTorch", "ClipsValues", "SharpnessAware", "LogsGradientNorms", "EditsGradients", "HeadForEachRank"),
     *("BlockForEachRank", "ChoosesAmongLosses", "ExpertsInsideBlocks", "SkipsBlocks", "HasUnusedLayers", "Adafactor"),
-    "ReducesGradientsItself",
+    *("ReducesGradientsItself", "PenalizesAllExperts"),
 }
 REFUSED_BY_LIGHTNING = ("TwoOptimizers", "CriticWithPenalty", "UnfreezesLater")
 READS_WEIGHTS_BEFORE_THEY_ARE_RESTORED = ("TeacherCopiedLate", "CallsItselfBeforeTheOptimizer")

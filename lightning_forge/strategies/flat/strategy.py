@@ -61,15 +61,15 @@ class FlatMixin(MeetingMixin):
             raise self._refuse("a gradient cannot be differentiated again (`create_graph=True`)")
 
     def _check_graph(self, loss: Tensor) -> None:
-        """Raise unless the loss depends on the same leaves on every rank."""
+        """Raise unless the loss depends on the same leaves on every rank, and gives them gradients in one order."""
         assert self._lockstep is not None
         if self._lockstep.group is None:
             return
-        used = sorted(self._leaves[id(leaf)] for leaf in _leaves_of(loss) if id(leaf) in self._leaves)
+        used = [self._leaves[id(leaf)] for leaf in _torch.leaves_by_first_use(loss) if id(leaf) in self._leaves]
         self._lockstep.meet(BACKWARD_PASS)
         if not self._lockstep.agree(zlib.crc32(str(used).encode())):
             raise self._refuse(
-                "every rank must use the same layers in a step, and these use different heads or experts"
+                "every rank must use the same layers in the same order, and these use different heads or experts"
             )
 
     def _check_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
@@ -83,16 +83,6 @@ def checksum(tensors: Sequence[Tensor]) -> Tensor:
     """Return a number for each tensor that changes when the tensor does, without waiting for its device."""
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     return torch.stack([each.detach().view(bits[each.element_size()]).sum() for each in tensors])
-
-
-def _leaves_of(loss: Tensor) -> list[Tensor]:
-    nodes, seen, leaves = [loss.grad_fn], set(), []
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-            leaves += [node.variable] if type(node).__name__ == "AccumulateGrad" else []  # type: ignore[attr-defined]
-    return leaves
 
 
 def _depends_on_shapes(optimizer: Optimizer, device: torch.device) -> bool:
