@@ -45,7 +45,7 @@ class Initialization(pl.Callback):
 
 def sizes(module: torch.nn.Module) -> dict[str, float]:
     return {
-        "shard_mib": sum(parameter.to_local().nbytes for parameter in module.parameters()) / MIB,
+        "shard_mib": sum(each.numel() * each.itemsize for each in module.parameters()) / dist.get_world_size() / MIB,
         "largest_mib": max(parameter.numel() * parameter.itemsize for parameter in module.parameters()) / MIB,
     }
 
