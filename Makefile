@@ -49,9 +49,9 @@ test-cuda-standin: $(VENV)/.dev
 	HOSTCUDA=1 $(PYTEST) -m "gpu and not slow and not distributed"
 
 test-deepspeed: $(VENV)/.deepspeed
-	$(PYTEST) -m deepspeed tests/strategies/test_deepspeed.py tests/test_saved_configs.py
+	$(PYTEST) -m "deepspeed and not slow" tests/strategies/test_deepspeed.py tests/test_saved_configs.py
 
-test-slow: $(VENV)/.slow
+test-slow: $(VENV)/.slow $(VENV)/.deepspeed
 	$(PYTEST) -m slow --timeout 3600
 
 .venv-libraries/.ready: pyproject.toml tests/libraries/requirements.txt

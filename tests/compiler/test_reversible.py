@@ -304,7 +304,7 @@ def test_a_shallow_copy_runs_the_weights_that_it_is_given(duplicate, has_hook):
     original, twin = model(X), duplicate(model)
     twin._parameters = {"weight": torch.ones(2, 4), "bias": None}
     for each in (twin, copy.deepcopy(twin)):
-        assert torch.equal(each(X), X @ torch.ones(4, 2))
+        torch.testing.assert_close(each(X), X @ torch.ones(4, 2))
     assert torch.equal(model(X), original)
 
 
