@@ -19,7 +19,7 @@ from lightning_forge.common.names import listing
 from lightning_forge.errors import MaterializeError
 from lightning_forge.meta import _torch, conversion, plain_meta
 from lightning_forge.meta.checkpoint import record_checkpoints
-from lightning_forge.meta.recording import discovery
+from lightning_forge.meta.recording import discovery, threads
 from lightning_forge.meta.recording.context import not_recording
 from lightning_forge.meta.recording.discovery import TensorRef
 from lightning_forge.meta.recording.storage import (
@@ -110,11 +110,11 @@ def prepare(module: nn.Module, settings: InitSettings) -> "Materialization":
             origins = tracking.origins_of(deferred.version for deferred in _storages(pending.values()))
             parameters = sum(parameter.numel() for parameter in module.parameters())
             tracking.notice_draws(origins)
-            lost = [item.name for item in pending.values() if any(d.has_lost_write for d in _storages([item]))]
+            lost = [item.name for item in pending.values() if threads.has_lost_write(item.tensor)]
         if lost:
             raise MaterializeError(
-                f"Another thread wrote to {listing(lost)} while `meta_init()` was recording, and that is lost. Let the "
-                "threads only read the files, and load or initialize the weights in the thread that builds the model."
+                f"A write to {listing(lost)} is lost: it came from another thread, or after `meta_init()` had ended. "
+                "Load or initialize the weights inside it, in the thread that builds the model, or after `materialize`."
             )
         if settings.init == "exact" and any(origin.is_disturbed for origin in origins):
             raise MaterializeError(

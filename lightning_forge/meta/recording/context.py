@@ -1,7 +1,6 @@
 """`meta_init()`, and what a deferred tensor does once it has ended."""
 
 import contextlib
-import gc
 import operator
 import re
 import threading
@@ -17,7 +16,7 @@ from lightning_forge.common.names import function_name
 from lightning_forge.errors import ForgeWarning, MaterializeError
 from lightning_forge.meta import _torch
 from lightning_forge.meta.graph import tensors_in
-from lightning_forge.meta.recording import threads
+from lightning_forge.meta.recording import discovery, threads
 from lightning_forge.meta.recording.deferred_tensor import UseGuard, is_guarded, unguard
 from lightning_forge.meta.recording.dispatch_mode import OpRecorder
 from lightning_forge.meta.recording.function_mode import DeferredFunctionMode
@@ -156,9 +155,10 @@ def _guard_all(recorder: OpRecorder) -> None:
         held, recorder.held = list(recorder.held.values()), {}
         storages = {*recorder.storages, *tracked(held)}
         for deferred in storages:
-            threads.check_writes(deferred)
-            deferred.writes = deferred.writes and (None, {})
-        _track_unseen_parameters(storages)
+            threads.end_counting(deferred)
+        _track_unseen_parameters(
+            storages, [module for each in recorder.builders.values() if (module := each()) is not None]
+        )
         materialize_now([t for d in storages if d.data is not None for t in d.tensors()], recorder.cache)
         for tensor in [*(t for deferred in storages for t in deferred.tensors()), *filter(deferred_storages, held)]:
             _guard.put_on(tensor)
@@ -167,7 +167,7 @@ def _guard_all(recorder: OpRecorder) -> None:
             refresh(tensor)
 
 
-def _track_unseen_parameters(storages: set[DeferredStorage]) -> None:
+def _track_unseen_parameters(storages: set[DeferredStorage], builders: list[nn.Module]) -> None:
     """No mode sees `Parameter(tensor)`, so one that is only put in a list has to be searched for."""
 
     def has_more(deferred: DeferredStorage) -> bool:
@@ -175,8 +175,8 @@ def _track_unseen_parameters(storages: set[DeferredStorage]) -> None:
         return deferred.data is None and (not tensors or _torch.tensors_on_storage(tensors[0]) > len(tensors))
 
     if any(map(has_more, storages)):
-        parameters = (each for each in gc.get_objects() if issubclass(type(each), nn.Parameter))
-        tracked(each for each in parameters if deferred_storage(each) in storages)
+        held = discovery.held_tensors(nn.ModuleList(each for each in builders if "_modules" in vars(each)))
+        tracked(each.tensor for each in held.values() if deferred_storage(each.tensor) in storages)
 
 
 def _use(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

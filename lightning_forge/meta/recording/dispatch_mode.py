@@ -1,12 +1,13 @@
 """The dispatch mode that records ops instead of running them."""
 
 import logging
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_forge.errors import MaterializeError
 from lightning_forge.meta import _torch
@@ -52,6 +53,7 @@ from lightning_forge.meta.rng.tracking import GeneratorPosition, RandomNode
 _log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
+_BUILDING = ("__init__", "configure_model")
 
 
 class OpRecorder(_torch.DispatchMode):
@@ -61,6 +63,7 @@ class OpRecorder(_torch.DispatchMode):
         storages: The deferred storages that it has seen.
         held: Tensors that are tracked only when the recording ends, by id: wrappers such as DTensor, and those that
             `Module.to` may give to `swap_tensors`, which refuses weakly referenced ones.
+        builders: The modules that were being built when a tensor was made, by id.
         meta_means: The device that `meta` stands for during the present call. C++ code makes temporary tensors on
             the device of its arguments, and it cannot be told that a deferred tensor is not really on `meta`.
         paused: Whether ops pass straight through.
@@ -72,6 +75,7 @@ class OpRecorder(_torch.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.storages: weakref.WeakSet[DeferredStorage] = weakref.WeakSet()
         self.held: dict[int, Tensor] = {}
+        self.builders: dict[int, weakref.ref[nn.Module]] = {}
         self.cache = ValueCache()
         self.meta_means: torch.device | None = None
         self.paused = False
@@ -260,6 +264,9 @@ class OpRecorder(_torch.DispatchMode):
 
     def _adopt(self, tensor: Tensor, version: Version) -> None:
         self.track(tensor, DeferredStorage(tensor.untyped_storage(), version))
+        for frame, _ in traceback.walk_stack(None):
+            if frame.f_code.co_name in _BUILDING and issubclass(type(owner := frame.f_locals.get("self")), nn.Module):
+                self.builders[id(owner)] = weakref.ref(owner)  # type: ignore[arg-type]
 
     def track(self, tensor: Tensor, deferred: DeferredStorage) -> None:
         """Remember a tensor on a deferred storage, so that it gets its guard and its data."""

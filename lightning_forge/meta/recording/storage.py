@@ -33,6 +33,8 @@ class DeferredStorage:
         data: The real storage, once there is one. A tensor that no mode had seen by then, such as a `Parameter` that
             only a closure holds, is put on it when it turns up.
         writes: A version, and how often each of its tensors had been written by then. None if that says nothing.
+        most_writes: The highest of those counts so far.
+        left_at: Its version when the recording ended, if `most_writes` holds for that.
         has_lost_write: Whether a write to it went unrecorded.
         last_materialized: Storages with a lower `serial` were made before the latest `materialize` ended.
     """
@@ -45,12 +47,15 @@ class DeferredStorage:
         self.data: UntypedStorage | None = None
         self.serial = next_serial()
         self.writes: tuple[Version | None, dict[int, int]] | None = None, {}
-        self.has_lost_write = False
+        self.most_writes, self.has_lost_write = 0, False
+        self.left_at: Version | None = None
         self._tracked: dict[int, weakref.ref[Tensor]] = {}
         setattr(storage, _DEFERRED, self)
 
     def track(self, tensor: Tensor) -> None:
         """Remember a tensor on this storage."""
+        if self.writes and ((known := self._tracked.get(id(tensor))) is None or known() is None):
+            self.writes[1].pop(id(tensor), None)  # that of a dead tensor
         self._tracked[id(tensor)] = weakref.ref(tensor)
 
     def untrack(self) -> list[Tensor]:

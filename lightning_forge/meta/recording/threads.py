@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_forge.common.names import function_name
 from lightning_forge.meta import _torch
 from lightning_forge.meta.recording.deferred_tensor import is_guarded
-from lightning_forge.meta.recording.storage import DeferredStorage, deferred_storage
+from lightning_forge.meta.recording.storage import DeferredStorage, deferred_storage, deferred_storages
 
 _lock = threading.Lock()
 _recorders: list[int] = []
@@ -26,6 +26,7 @@ def note_writes(deferred: DeferredStorage) -> None:
     """Remember how often the tensors of a storage have been written, all of it recorded."""
     if deferred.writes is not None:
         deferred.writes = deferred.version, {id(tensor): _torch.write_count(tensor) for tensor in deferred.tensors()}
+        deferred.most_writes, deferred.left_at = max([deferred.most_writes, *deferred.writes[1].values()]), None
 
 
 def stop_counting(deferred: DeferredStorage) -> None:
@@ -39,6 +40,24 @@ def check_writes(deferred: DeferredStorage) -> None:
     if version is deferred.version:
         for tensor in deferred.tensors():
             deferred.has_lost_write |= _torch.write_count(tensor) > counts.get(id(tensor), sys.maxsize)
+
+
+def end_counting(deferred: DeferredStorage) -> None:
+    """From here on, a guard sees each write, on the tensors that have one."""
+    check_writes(deferred)
+    if deferred.writes is not None:
+        is_counted = deferred.writes[0] is deferred.version
+        note_writes(deferred)
+        deferred.writes, deferred.left_at = (None, {}), deferred.version if is_counted else None
+
+
+def has_lost_write(tensor: Tensor) -> bool:
+    """Whether another thread has written to a deferred tensor, or anything has while it had no guard."""
+    count = 0 if is_guarded(tensor) else _torch.write_count(tensor)
+    return any(
+        each.has_lost_write or (each.left_at is each.version and count > each.most_writes)
+        for each in deferred_storages(tensor)
+    )
 
 
 @contextlib.contextmanager

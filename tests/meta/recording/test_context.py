@@ -267,10 +267,25 @@ def test_a_network_that_materialize_did_not_reach_is_filled_on_first_use():
 
 
 def test_a_parameter_in_a_plain_list_is_guarded_too():
-    model = deferred(lambda: Holder(extra=[nn.Parameter(torch.ones(3))]))
+    class Lists(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.extra = [nn.Parameter(torch.ones(3))]
+
+    model = deferred(Lists)
     with pytest.raises(MaterializeError, match="materialize"):
-        nn.init.zeros_(model.extra[0])
+        nn.init.trunc_normal_(model.extra[0])
     assert materialize(model).extra[0].tolist() == [1, 1, 1]
+
+
+def test_a_write_to_a_parameter_in_a_list_from_outside_any_module_is_noticed():
+    def build():
+        return Holder(extra=[nn.Parameter(torch.ones(3).add_(1))])
+
+    assert materialize(deferred(build)).extra[0].tolist() == [2, 2, 2]
+    nn.init.zeros_((model := deferred(build)).extra[0])
+    with pytest.raises(MaterializeError, match="A write to extra is lost"):
+        materialize(model)
 
 
 @pytest.mark.parametrize("dtype", [None, torch.float64])
@@ -349,7 +364,7 @@ def test_a_write_from_another_thread_is_refused(write, is_older):
             layer.weight.data.mul_(2)
         assert threading.getprofile() is None
         assert not pool.submit(lambda: torch.overrides.has_torch_function([torch.ones(1)])).result()
-    with pytest.raises(MaterializeError, match="Another thread wrote to weight"):
+    with pytest.raises(MaterializeError, match="A write to weight is lost"):
         materialize(layer, init="fast")
 
 
