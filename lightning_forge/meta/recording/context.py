@@ -204,6 +204,8 @@ def _use(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
         for tensor in waiting:
             tensor.dim()  # lets the function mode see it, even if `function` would not
         result = function(*args, **kwargs)
+        for tensor in tensors_in(result):
+            tensor.dim()
     if is_loading:  # the data is in memory now anyway, and `load_from_checkpoint` should give a model that runs
         _materialize(args[0])
     return result

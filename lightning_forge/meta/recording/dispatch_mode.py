@@ -53,7 +53,8 @@ from lightning_forge.meta.rng.tracking import GeneratorPosition, RandomNode
 _log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
-_BUILDING = ("__init__", "configure_model")
+# The functions that build a module, and their names for it. The last is a part of `copy.deepcopy`.
+_BUILDING = {"__init__": "self", "configure_model": "self", "_reconstruct": "y"}
 
 
 class OpRecorder(_torch.DispatchMode):
@@ -265,7 +266,9 @@ class OpRecorder(_torch.DispatchMode):
     def _adopt(self, tensor: Tensor, version: Version) -> None:
         self.track(tensor, DeferredStorage(tensor.untyped_storage(), version))
         for frame, _ in traceback.walk_stack(None):
-            if frame.f_code.co_name in _BUILDING and issubclass(type(owner := frame.f_locals.get("self")), nn.Module):
+            if (name := _BUILDING.get(frame.f_code.co_name)) and issubclass(
+                type(owner := frame.f_locals.get(name)), nn.Module
+            ):
                 self.builders[id(owner)] = weakref.ref(owner)  # type: ignore[arg-type]
 
     def track(self, tensor: Tensor, deferred: DeferredStorage) -> None:

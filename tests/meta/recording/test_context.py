@@ -278,6 +278,15 @@ def test_a_parameter_in_a_plain_list_is_guarded_too():
     assert materialize(model).extra[0].tolist() == [1, 1, 1]
 
 
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_the_parameters_of_a_deep_copy_are_guarded_too(is_inside):
+    model = deferred(lambda: nn.Sequential(nn.Linear(3, 3)))
+    twin = deferred(lambda: copy.deepcopy(model)) if is_inside else copy.deepcopy(model)
+    with pytest.raises(MaterializeError, match="materialize"):
+        nn.init.trunc_normal_(twin[0].weight)
+    assert_same(materialize(twin.to("cpu")), materialize(model))
+
+
 def test_a_write_to_a_parameter_in_a_list_from_outside_any_module_is_noticed():
     def build():
         return Holder(extra=[nn.Parameter(torch.ones(3).add_(1))])
