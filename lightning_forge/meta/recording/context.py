@@ -156,9 +156,7 @@ def _guard_all(recorder: OpRecorder) -> None:
         storages = {*recorder.storages, *tracked(held)}
         for deferred in storages:
             threads.end_counting(deferred)
-        _track_unseen_parameters(
-            storages, [module for each in recorder.builders.values() if (module := each()) is not None]
-        )
+        _track_unseen_parameters(storages, list(recorder.builders.values()))
         materialize_now([t for d in storages if d.data is not None for t in d.tensors()], recorder.cache)
         for tensor in [*(t for deferred in storages for t in deferred.tensors()), *filter(deferred_storages, held)]:
             _guard.put_on(tensor)

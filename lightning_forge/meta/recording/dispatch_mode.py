@@ -3,7 +3,7 @@
 import logging
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -76,7 +76,7 @@ class OpRecorder(_torch.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.storages: weakref.WeakSet[DeferredStorage] = weakref.WeakSet()
         self.held: dict[int, Tensor] = {}
-        self.builders: dict[int, weakref.ref[nn.Module]] = {}
+        self.builders: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self.cache = ValueCache()
         self.meta_means: torch.device | None = None
         self.paused = False
@@ -265,11 +265,7 @@ class OpRecorder(_torch.DispatchMode):
 
     def _adopt(self, tensor: Tensor, version: Version) -> None:
         self.track(tensor, DeferredStorage(tensor.untyped_storage(), version))
-        for frame, _ in traceback.walk_stack(None):
-            if (name := _BUILDING.get(frame.f_code.co_name)) and issubclass(
-                type(owner := frame.f_locals.get(name)), nn.Module
-            ):
-                self.builders[id(owner)] = weakref.ref(owner)  # type: ignore[arg-type]
+        self.builders.update({id(module): module for module in _modules_being_built()})
 
     def track(self, tensor: Tensor, deferred: DeferredStorage) -> None:
         """Remember a tensor on a deferred storage, so that it gets its guard and its data."""
@@ -295,6 +291,14 @@ class OpRecorder(_torch.DispatchMode):
             self.track(target, deferred)
             return target.set_(source)
         return op(*args, **kwargs)
+
+
+def _modules_being_built() -> Iterator[nn.Module]:
+    for frame, _ in traceback.walk_stack(None):
+        if name := _BUILDING.get(frame.f_code.co_name):
+            owner: Any = frame.f_locals.get(name)
+            if issubclass(type(owner), nn.Module):
+                yield owner
 
 
 def indexed(device: torch.device) -> torch.device:
