@@ -44,7 +44,9 @@ def export_model(
         check_inputs: Further example calls to verify on.
         metadata: Strings to store in the report, and in an ONNX file.
         format: "aoti" makes a `.pt2` path an AOTInductor package. The default is the extension's format.
-        quantize: "int8" quantizes an ONNX file, calibrated on `inputs` and `check_inputs`.
+        quantize: "int8", "int4", or "auto" for the fastest ONNX file that holds the limits. `inputs` and
+            `check_inputs` must then be real data.
+        optimize: Use ONNX Runtime's fused operators, so that an ONNX file needs that runtime.
         generate: Export the Hugging Face model inside `module` for decoding, with a key-value cache. It needs no
             `inputs`; any that are given are prompts to verify on.
 

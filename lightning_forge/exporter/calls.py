@@ -66,12 +66,14 @@ class Observed:
         is_evaluation: Whether validation or prediction made them.
         others: Calls from training. Their tensors are further examples, if they are the same by name and rank.
         varying: The constants that differed between calls. They are the batch's data, which no report may show.
+        data: The calls whose values the file will really meet, for a quantizer. A guessed call is not one.
     """
 
     calls: Sequence[Call] = ()
     is_evaluation: bool = False
     others: Sequence[Call] = ()
     varying: frozenset[str] = frozenset()
+    data: Sequence[Call] = ()
 
 
 def _comparable(leaf: Any) -> object:

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 REPORT_SUFFIX = ".json"
 
 _MAX_BYTES = 16 << 20
+_MISSING = {"errors": math.inf, "metrics": math.nan}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,31 @@ class TensorSpec:
 
     def __str__(self) -> str:
         return f"{self.name} {self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclasses.dataclass(frozen=True)
+class FormReport:
+    """One form of a file that quantizing tried.
+
+    Attributes:
+        name: "float", or a value of `ExportReport.quantization`.
+        wider_layers: How many layers it kept in float, or in 8 bits under int4.
+        cpu_ms: The CPU time of a call at the run's sizes, if it holds the limits.
+        failures: Why it does not.
+    """
+
+    name: str
+    wider_layers: int
+    size_bytes: int
+    cpu_ms: float | None
+    errors: dict[str, float]
+    metrics: dict[str, float]
+    failures: tuple[str, ...]
+
+    def __str__(self) -> str:
+        facts = [f"{self.size_bytes / 1e6:.3g} MB", *(f"{name} {value:.6g}" for name, value in self.metrics.items())]
+        facts += [f"{self.cpu_ms:.3g} ms of CPU time"] if self.cpu_ms is not None else ["misses the limits"]
+        return f"{self.name}{f' but for {self.wider_layers} layers' if self.wider_layers else ''}: {', '.join(facts)}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,8 +85,10 @@ class ExportReport:
         external_data: The checksum of each data file, by its name.
         versions: The packages that wrote or ran the file.
         notes: What was left out or done another way, and why.
-        quantization: "int8, dynamic" or "int8, static", or "" for a float file. `errors` then compare the file with
-            its float form, as a fraction of each output's standard deviation.
+        quantization: "int8, static", "int8, dynamic", "int8, blocks" or "int4, blocks", or "" for a float file.
+            `errors` then compare the file with its float form, as a fraction of a quantity's spread.
+        forms: The forms that quantizing tried, with the float one first.
+        fused: How often `optimize` put in each of ONNX Runtime's operators.
         float_layers: The layers that quantization left in float to meet the limits.
         metrics: Each validation metric, for the model and for the file.
         side_files: The configuration files that were written into the same folder, by name.
@@ -103,6 +131,8 @@ class ExportReport:
     structure: dict[str, list[Any]] = dataclasses.field(default_factory=dict, repr=False)
     side_checksums: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
     settings: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    forms: tuple[FormReport, ...] = ()
+    fused: dict[str, int] = dataclasses.field(default_factory=dict)
     others: tuple["ExportReport", ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     @property
@@ -130,6 +160,7 @@ class ExportReport:
             f"{name}: {model:.6g} for the model, {file:.6g} for the file"
             for name, (model, file) in self.metrics.items()
         ]
+        lines += map(str, self.forms)
         if self.swaps:
             lines.append(f"swapped {listing(self.swaps, 1)}")
         if self.limits:
@@ -143,6 +174,8 @@ class ExportReport:
         data["path"] = without_secrets(self.path)
         data["metrics"] = {name: [_finite_or_none(value) for value in pair] for name, pair in self.metrics.items()}
         data["errors"] = {name: _finite_or_none(error) for name, error in self.errors.items()}
+        for numbers in (form[key] for form in data["forms"] for key in ("errors", "metrics")):
+            numbers.update({name: _finite_or_none(value) for name, value in numbers.items()})
         return dict(json.loads(json.dumps(data)))
 
     @classmethod
@@ -170,13 +203,25 @@ class ExportReport:
         for side in ("inputs", "outputs"):
             values[side] = [TensorSpec(each["name"], each["dtype"], tuple(each["shape"])) for each in data[side]]
         values["swaps"] = [Swap(**each) for each in data["swaps"]]
-        values["errors"] = {name: math.inf if error is None else error for name, error in data["errors"].items()}
+        values["errors"] = _without_none(data["errors"], math.inf)
+        values["forms"] = [
+            FormReport(
+                **form
+                | {"failures": tuple(form["failures"])}
+                | {key: _without_none(form[key], value) for key, value in _MISSING.items()}
+            )
+            for form in data.get("forms", ())
+        ]
         values["metrics"] = {
             name: tuple(math.nan if value is None else value for value in pair)
             for name, pair in data.get("metrics", {}).items()
         }
         frozen: dict[str, Any] = {key: tuple(each) if isinstance(each, list) else each for key, each in values.items()}
         return cls(**frozen)
+
+
+def _without_none(numbers: dict[str, float | None], missing: float) -> dict[str, float]:
+    return {name: missing if value is None else value for name, value in numbers.items()}
 
 
 def _finite_or_none(value: float) -> float | None:

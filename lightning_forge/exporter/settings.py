@@ -15,6 +15,7 @@ from lightning_forge.exporter.calls import check_example
 from lightning_forge.exporter.swaps import check_swaps
 
 _OLDEST_OPSET = 7  # ONNX Runtime loads nothing older
+_QUANTIZE = ("int8", "int4", "auto")
 
 # For each input, its free axes, each with a name or None.
 NamedAxes = dict[str, dict[int, str | None]]
@@ -40,7 +41,8 @@ class ExportSettings(ExportOptions):
             "script": _names("script", self.script),
             "metadata": _metadata(self.metadata),
             "format": None if self.format is None else str(self.format).strip().lower(),
-            "quantize": None if self.quantize is None else choice("quantize", self.quantize, ["int8"]),
+            "quantize": None if self.quantize is None else choice("quantize", self.quantize, _QUANTIZE),
+            "optimize": flag("optimize", self.optimize),
             "generate": flag("generate", self.generate),
         }
         for name, value in checked.items():

@@ -58,7 +58,8 @@ class Export(ForgeCallback):
         check_inputs: More example calls to verify on: a list, or a function that returns one.
         metadata: Strings to store in the report and in an ONNX file, beside the checkpoint, step and epoch.
         format: "aoti" makes a `.pt2` path an AOTInductor package. The default is the extension's format.
-        quantize: "int8" to quantize an ONNX file, calibrated on the run's batches.
+        quantize: "int8", "int4", or "auto" for the fastest ONNX file that holds the limits on the run's batches.
+        optimize: Use ONNX Runtime's fused operators in an ONNX file.
         generate: Export the Hugging Face model inside the module for decoding, with a key-value cache.
         validate: True to run the module's validation with the model and with the file, and report each metric for
             both. A dict such as `{"val_acc": 0.01}` also gives the largest change with which the file is published.
@@ -89,6 +90,7 @@ class Export(ForgeCallback):
         metadata: dict[str, Any] | None = None,
         format: str | None = None,
         quantize: str | None = None,
+        optimize: bool = False,
         generate: bool = False,
         validate: bool | dict[str, float] = False,
     ) -> None:

@@ -24,6 +24,7 @@ from lightning_forge.exporter.inputs.capture.samples import PREDICTION, TRAINING
 from lightning_forge.exporter.model.targets import resolve_targets
 
 _BATCHES_DRAWN = 16
+_UNHOOKED_BATCHES = 8  # that are also kept as they were loaded, for a quantizer
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
@@ -45,7 +46,7 @@ class Sampler:
         self.targets: list[MethodPath] = []
         with contextlib.suppress(ValueError):  # a wrong name, which the preflight or the export reports
             self.targets = list(map(MethodPath.of, resolve_targets(self._module, settings)))
-        self.has_seen_target = False
+        self.has_seen_target, self._batch_index = False, 0
 
     @property
     def samples(self) -> list[Sample]:
@@ -64,6 +65,7 @@ class Sampler:
 
     def begin(self, step: str, batch: Any, index: tuple[int, int], *, record: bool = True) -> None:
         """Take the batch that a step is about to get, and record the step's calls until `end`."""
+        self._batch_index = index[0]
         self.end()
         key = (step, index[1])
         if key not in self._sources:
@@ -103,7 +105,8 @@ class Sampler:
     def end(self) -> None:
         """End the recording, if there is one."""
         self._undo.close()
-        self._unwatch.close()
+        if self._settings.quantize is None or self._batch_index >= _UNHOOKED_BATCHES - 1:
+            self._unwatch.close()
 
     def draw(self, step: str, loaders: Any) -> None:
         """Take batches from the data loaders of `step`, through the hooks that they would pass in a run."""
@@ -111,7 +114,7 @@ class Sampler:
         with rewound((), generators_in(combined.flattened)):
             for batch, batch_idx, dataloader_idx in itertools.islice(combined, _BATCHES_DRAWN):
                 batch = self._trainer.precision_plugin.convert_input(batch)
-                self._loaded = copied(Call((batch,))) if self._hooks and not batch_idx else None
+                self._loaded = copied(Call((batch,))) if self._hooks and batch_idx < _UNHOOKED_BATCHES else None
                 for name in self._hooks:
                     device = [torch.device("cpu")] if name == "transfer_batch_to_device" else []
                     batch = getattr(_owner_of_hook(self._trainer, name), name)(batch, *device, dataloader_idx)

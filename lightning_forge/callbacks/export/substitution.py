@@ -54,9 +54,16 @@ class Substitute:
         from_model: The outputs that were still the model's in calls that the file answered.
     """
 
-    def __init__(self, file: LoadedFile, of_file: Distortion | None = None, of_model: Distortion | None = None) -> None:
-        """The distortions apply to the file's outputs, and to the model's in calls that the file cannot answer."""
-        self._of_file, self._of_model = of_file, of_model
+    def __init__(
+        self,
+        file: LoadedFile,
+        of_file: Distortion | None = None,
+        of_model: Distortion | None = None,
+        only: tuple[str, str] | None = None,
+    ) -> None:
+        """The distortions apply to the file's outputs, or `only` one, and to the model's where it answers a call."""
+        self._of_file = [of_file if only in (None, name) else None for name in file.outputs]
+        self._of_model = of_model
         self.file, self.target = file, file.interface.target
         self.served = 0
         self.unfit: list[str] = []
@@ -106,7 +113,7 @@ class Substitute:
             self.unfit.append(f"it was called with another `{forms.differences(own_form, interface)[0]}`")
             return self._by_model(method, call)
 
-        outputs = [_distorted(self._of_file, output) for output in self._run_file(inputs)]
+        outputs = list(map(_distorted, self._of_file, self._run_file(inputs)))
         copied = form if form is call else form.map(Tensor.clone)  # the model may write to its inputs
         result = method(*copied.args, **copied.kwargs)
         own = interface.outputs(interface.select(result))

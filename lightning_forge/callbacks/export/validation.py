@@ -88,6 +88,7 @@ class Validation:
         self._loaders: Any = None
         self._expected: dict[torch.device, Metrics] = {}
         self._of_file: set[str] | None = None
+        self._decided: frozenset[tuple[str, str]] | None = None
 
     def __call__(self, module: nn.Module, files: Sequence[LoadedFile]) -> CheckResult:
         if self._loaders is None:
@@ -129,7 +130,34 @@ class Validation:
             notes.warn("The validation logs no metric that the file produces, so `validate=` had nothing to compare.")
         if any(isinstance(getattr(loader, "sampler", None), DistributedSampler) for loader in _flat(self._loaders)):
             notes.warn("The validation loader has a DistributedSampler, so `validate=` saw only rank zero's share.")
-        return CheckResult(failures, metrics, has_limits=bool(self._limits))
+        if self._decided is None and any(file.report.quantization for file in files):
+            self._decided = self._limited_outputs(module, device, files)
+        return CheckResult(failures, metrics, self._decided or frozenset())
+
+    def _limited_outputs(
+        self, module: nn.Module, device: torch.device, files: Sequence[LoadedFile]
+    ) -> frozenset[tuple[str, str]]:
+        """Name the outputs that a metric with a limit depends on."""
+        outputs = [name for file in files for name in file.outputs] if self._limits else []
+        if len(outputs) < 2:
+            return frozenset(outputs)
+
+        def limited(*distorted: Any) -> list[str]:
+            metrics = self._probe(module, device, [Substitute(file, *distorted) for file in files], _PROBED_BATCHES)
+            return [repr(metrics.get(name)) for name in self._limits] if metrics else []
+
+        plain = limited()
+        return frozenset(x for x in outputs if any(limited(each, None, x) not in ([], plain) for each in DISTORTIONS))
+
+    def _probe(
+        self, module: nn.Module, device: torch.device, substitutes: list[Substitute], batches: int | None
+    ) -> Metrics:
+        try:
+            with notes.collected():
+                return self._validate(module, device, substitutes, batches=batches)
+        except ExportError:
+            logger.debug("The validation raised on distorted outputs, or on few batches.", exc_info=True)
+            return {}
 
     def _of_model(self, module: nn.Module, device: torch.device) -> Metrics:
         """The finished model's epoch is one past the last, and a step may log in only some epochs."""
@@ -148,13 +176,7 @@ class Validation:
         def probe(
             batches: int | None, of_file: Distortion | None = None, of_model: Distortion | None = None
         ) -> Metrics:
-            substitutes = [Substitute(file, of_file, of_model) for file in files]
-            try:
-                with notes.collected():
-                    return self._validate(module, device, substitutes, batches=batches)
-            except ExportError:
-                logger.debug("The validation raised on distorted outputs, or on few batches.", exc_info=True)
-                return {}
+            return self._probe(module, device, [Substitute(file, of_file, of_model) for file in files], batches)
 
         def changed(metrics: Metrics) -> set[str]:
             return {name for name, value in plain.items() if repr(metrics.get(name, value)) != repr(value)}

@@ -32,7 +32,10 @@ class FormatEntry:
 
 FORMATS = {
     "onnx": FormatEntry(
-        "ONNX", (".onnx",), ("opset", "quantize"), "onnx, onnxscript, and one of onnxruntime-gpu and onnxruntime"
+        "ONNX",
+        (".onnx",),
+        ("opset", "quantize", "optimize"),
+        "onnx, onnxscript, and one of onnxruntime-gpu and onnxruntime",
     ),
     "pt2": FormatEntry("torch.export", (".pt2",)),
     "aoti": FormatEntry("AOTInductor", (".pt2",), member="/aotinductor/"),

@@ -15,13 +15,12 @@ from lightning_forge.common.names import listing
 from lightning_forge.exporter import compare, diagnostics, notes
 from lightning_forge.exporter.generation import graphs, huggingface, prompts
 from lightning_forge.exporter.generation.huggingface import GenerativeModel
+from lightning_forge.exporter.generation.predictions import Predictions, RealTexts
 from lightning_forge.exporter.model.huggingface_cache import PAST, PRESENT
 from lightning_forge.exporter.model.interface import Tensors
 from lightning_forge.exporter.model.reference import ReferenceModel
 from lightning_forge.exporter.verification.checks import CheckResult, LoadedFile
 
-# The largest mean KL divergence, in nats, of a quantized file's next-token distribution from the model's.
-QUANTIZED_LIMIT = 0.1
 # Each step reads the cache that the file itself has made, so rounding errors add up.
 _ACCUMULATION = 10
 
@@ -41,15 +40,24 @@ class Decoded:
     sequences: Tensor
     logits: Tensor
 
+    def right_padded(self) -> "Decoded":
+        """Return the same with a decoder's prompt padded on the right, as onnxruntime-genai pads it."""
+        order = self.prompt["attention_mask"].argsort(dim=1, stable=True, descending=True)
+        prompt = {name: tensor.gather(1, order) for name, tensor in self.prompt.items()}
+        return Decoded(prompt, torch.cat([prompt["input_ids"], self.sequences[:, order.shape[1] :]], 1), self.logits)
+
 
 @dataclasses.dataclass(frozen=True)
 class DecodingCheck:
     """A check on the decoder's file, followed by the encoder's if there is one. `expected` is by label."""
 
     expected: Mapping[str, Decoded]
+    texts: RealTexts
 
     @classmethod
-    def build(cls, reference: ReferenceModel, model: GenerativeModel, chosen: Mapping[str, Tensors]) -> "DecodingCheck":
+    def build(
+        cls, reference: ReferenceModel, model: GenerativeModel, chosen: Mapping[str, Tensors], texts: list[Tensor]
+    ) -> "DecodingCheck":
         """Run the model's own `generate` on each prompt, inside `reference.ready()`."""
         count = min(prompts.NEW_TOKENS, (model.max_length or 1 << 62) // 2)
         settings = {"count": count, "pad_id": model.pad_id}
@@ -57,10 +65,15 @@ class DecodingCheck:
         for label, prompt in chosen.items():
             outputs = graphs.run(reference, model.outer_path, huggingface.generate, prompt | settings)
             expected[label] = Decoded(prompt, outputs["sequences"], outputs["logits"])
-        return cls(expected)
+        if (left := expected.get(prompts.LEFT_PADDED)) is not None and not model.has_encoder:
+            expected["the same padded on the right"] = left.right_padded()
+        return cls(expected, RealTexts(reference, model, texts))
 
     def __call__(self, module: nn.Module, files: Sequence[LoadedFile]) -> CheckResult:
         """Decode from each prompt. A quantized file is held to the model's distribution, and not to its tokens."""
+        decided = frozenset(name for file in files for name in file.outputs)
+        if files[0].report.quantization and self.texts.texts:
+            return CheckResult(self.texts.failures(files[0]), decided=decided)
         actual = {}
         for label, decoded in self.expected.items():
             try:
@@ -73,10 +86,8 @@ class DecodingCheck:
         same = int((want.argmax(1) == got.argmax(1)).sum())
         note = f"{same} of {len(want)} greedy tokens were the model's own (from {listing(list(actual))})"
         if files[0].report.quantization:
-            divergence = _divergence(want, got)
-            text = f"{note}, and the mean KL divergence was {divergence:.2g} (limit {QUANTIZED_LIMIT})."
-            notes.note(text)
-            return CheckResult(() if divergence <= QUANTIZED_LIMIT else (text,), has_limits=True)
+            failures = Predictions.of(want).failures(got, f"of decoding from {listing(list(actual))}")
+            return CheckResult(failures, decided=decided)
         tolerance = max(file.report.tolerance for file in files)
         found = (_mismatch(label, self.expected[label].logits, logits, tolerance) for label, logits in actual.items())
         failures = tuple(filter(None, found))
@@ -125,9 +136,3 @@ def _mismatch(label: str, want: Tensor, got: Tensor, tolerance: float) -> str | 
             f"`generate` (tolerance {limit:.0e}). {advice}"
         )
     return None
-
-
-def _divergence(want: Tensor, got: Tensor) -> float:
-    """The mean KL divergence of each row's distribution from the expected one."""
-    want, got = want.float().log_softmax(1), got.float().log_softmax(1)
-    return float(torch.where(want.isneginf(), 0, want.exp() * (want - got)).sum(1).mean())

@@ -21,7 +21,7 @@ def problem(model: GenerativeModel, inputs: Tensors) -> str | None:
     return None
 
 
-def config_text(model: GenerativeModel, file_name: str, inputs: Tensors, vocabulary: int) -> str:
+def config_text(model: GenerativeModel, file_name: str, inputs: Tensors, vocabulary: int, *, in_place: bool) -> str:
     """Return the content of the configuration for the decoder in `file_name`, which gives `vocabulary` logits."""
     _, heads, _, head_size = inputs[f"{PAST}.0.key"].shape
     query_heads = getattr(model.decoder_config, "num_attention_heads", heads)
@@ -58,6 +58,6 @@ def config_text(model: GenerativeModel, file_name: str, inputs: Tensors, vocabul
             "eos_token_id": tokens["eos_token_id"] or model.pad_id,
             "decoder": decoder,
         },
-        "search": {"do_sample": False, "max_length": context, "past_present_share_buffer": False} | search,
+        "search": {"do_sample": False, "max_length": context, "past_present_share_buffer": in_place} | search,
     }
     return json.dumps(config, indent=1) + "\n"

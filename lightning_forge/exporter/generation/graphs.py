@@ -27,6 +27,8 @@ from lightning_forge.exporter.verification.cases import CaseMaker, Expectation, 
 from lightning_forge.exporter.verification.suite import TestSuite
 
 ENCODER = "encoder"
+# The operator with which a file writes its cache in place, and what it cannot do.
+IN_PLACE, IN_PLACE_LIMIT = "GroupQueryAttention", "a batch of 1 for several new tokens after a cache"
 BATCH, NEW, CACHED, TOTAL, SOURCE = "batch", "sequence", "past_sequence", "total_sequence", "source_sequence"
 
 # No two are equal and none is 1, so that a tracer takes no axis for another or for one that broadcasts.
@@ -36,6 +38,7 @@ _DECODER_CASES = {
     "one token for each of three rows": {BATCH: 3, NEW: 1, CACHED: 7, SOURCE: 12},
     "a prompt, with an empty cache": {BATCH: 3, NEW: 8, CACHED: 0, SOURCE: 6},
     "one token, with an empty cache": {BATCH: 1, NEW: 1, CACHED: 0, SOURCE: 1},
+    "several tokens after a cache": {BATCH: 1, NEW: 3, CACHED: 5},
     "one token after one token": {BATCH: 1, NEW: 1, CACHED: 1},
 }
 _ENCODER_CASES = {"one row": {BATCH: 1, SOURCE: 8}, "three rows": {BATCH: 3, SOURCE: 7}}
@@ -98,7 +101,7 @@ def build_graphs(reference: ReferenceModel, model: GenerativeModel, prompt: Tens
     ]
 
 
-def build_suite(reference: ReferenceModel, model: GenerativeModel, graph: Graph) -> TestSuite:
+def build_suite(reference: ReferenceModel, model: GenerativeModel, graph: Graph, real: list[Tensors]) -> TestSuite:
     """Run the model on the sizes that decoding meets, inside `reference.ready()`."""
     interface, is_encoder = graph.interface, graph.interface.target.key == ENCODER
     sizes = {"the example": {}, **(_ENCODER_CASES if is_encoder else _DECODER_CASES)}
@@ -110,15 +113,26 @@ def build_suite(reference: ReferenceModel, model: GenerativeModel, graph: Graph)
         TestCase(label, tensors, reference.require(interface, tensors, label), Expectation.MUST_RUN)
         for label, tensors in inputs.items()
     ]
+    empty = {name: tensor for name, tensor in graph.inputs({BATCH: 1, CACHED: 0}).items() if name.startswith(PAST)}
     return TestSuite(
         maker=_GraphCases(reference, interface, graph.axes, cases[0]),
         cases=tuple(cases),
         edge_cases=(),
         repeated=cases[1],
-        real_inputs=tuple(case.tensors for case in cases[2:4]),
+        real_inputs=tuple(prompt | empty for prompt in real if is_encoder or not model.has_encoder),
         trace_inputs=cases[0].tensors,
         eager_latency_ms=determinism.check(reference, interface, cases[1], cases),
     )
+
+
+def in_place_suite(suite: TestSuite) -> TestSuite:
+    """Return the cases whose cache has the same layout in a file that writes it in place. Decoding tests the rest."""
+
+    def fits(tensors: Tensors) -> bool:
+        (rows, new), mask = tensors["input_ids"].shape, tensors["attention_mask"]
+        return bool(mask.all()) and (rows == 1 or new in (1, mask.shape[1]))
+
+    return dataclasses.replace(suite, cases=tuple(case for case in suite.cases if fits(case.tensors)))
 
 
 def run(

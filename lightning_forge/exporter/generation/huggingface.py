@@ -106,6 +106,12 @@ class GenerativeModel:
         return _first_set(self.decoder_config, "sliding_window", "attention_chunk_size", "window_size")
 
     @property
+    def counts_columns(self) -> bool:
+        """Whether padding between two tokens may add to their distance, as under a sliding window or ALiBi."""
+        has_positions = "position_ids" in inspect.signature(self.module.forward).parameters
+        return self.window is not None or not has_positions or bool(getattr(self.decoder_config, "alibi", False))
+
+    @property
     def token_rules(self) -> list[str]:
         """The settings with which its `generate` penalizes, suppresses or forces tokens."""
         return [name for name, off in _TOKEN_RULES.items() if self.generation_setting(name) not in (None, off)]
@@ -192,6 +198,8 @@ def decode(model: Any, input_ids: Tensor, attention_mask: Tensor, past_key_value
     past = past_key_values[0]["key"].shape[2] if past_key_values else 0
     # With these indices the trace has the length that transformers expects, and a mask that is too short raises.
     attention_mask = attention_mask.index_select(1, torch.arange(past + count, device=input_ids.device))
+    if GenerativeModel(model, "", "").counts_columns:
+        input_ids, attention_mask = _padded_on_the_left(input_ids, attention_mask, past)
     new_mask = attention_mask.narrow(1, past, count)
     arguments = {"input_ids": input_ids, "attention_mask": attention_mask, _cache_argument(model): cache}
     if "position_ids" in inspect.signature(model.forward).parameters:
@@ -244,6 +252,24 @@ def generate(model: Any, count: int, pad_id: int, **prompt: Tensor) -> Tensors:
             **prompt, **greedy, **lengths, **cached, **alone, output_logits=True, return_dict_in_generate=True
         )
     return {"sequences": outputs["sequences"], "logits": torch.stack(outputs["logits"], 1)}
+
+
+def predict(model: Any, input_ids: Tensor, count: int) -> Tensors:
+    """Return the `count` likeliest tokens after each position of a text, with their log-probabilities."""
+    logits = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), return_dict=True).logits[0]
+    best = logits.float().log_softmax(1).topk(min(count, logits.shape[1]))
+    return {"scores": best.values, "tokens": best.indices}
+
+
+def _padded_on_the_left(ids: Tensor, mask: Tensor, past: int) -> tuple[Tensor, Tensor]:
+    """Move each row's padding before its tokens, where the cache then has it. Padding after cached tokens raises."""
+    count, total = ids.shape[1], mask.sum(1, keepdim=True)
+    new_mask = mask.narrow(1, past, count)
+    real = new_mask.sum(1, keepdim=True)
+    places = torch.where(new_mask != 0, count - real + new_mask.cumsum(1), (1 - new_mask).cumsum(1)) - 1
+    is_late = (real < count) & (real < total)
+    columns = torch.arange(past + count, device=ids.device)
+    return ids.scatter(1, places + is_late * count, ids), (columns >= past + count - total).long()
 
 
 def _logits_at(model: Any, arguments: Mapping[str, Any], positions: Tensor | None) -> Tensor:

@@ -14,11 +14,13 @@ from lightning_forge.exporter.model.huggingface_cache import caches_in
 from lightning_forge.exporter.model.interface import Tensors
 
 NEW_TOKENS = 8
+LEFT_PADDED = "a left-padded batch"
 
 _ROWS, _SHORT = 3, 12
 # Past the distance up to which T5 tells positions apart. The upper bound is for the memory that attention takes.
 _LONG, _LONGEST = 160, 1100
 _MAX_REAL = 2
+_MOST_TEXTS, _MOST_TOKENS = 32, 2048
 
 
 def read_prompt(model: GenerativeModel, example: Any) -> Tensors | None:
@@ -48,12 +50,30 @@ def choose_prompts(model: GenerativeModel, real: list[Tensors]) -> dict[str, Ten
     """Return the prompts to decode from, by label. The first has several rows."""
     if model.input_name != "input_ids":
         return _signals(model, real)
-    prompts = {"a left-padded batch": _random_text(model, _ROWS, _SHORT)}
+    prompts = {LEFT_PADDED: _random_text(model, _ROWS, _SHORT)}
     for number, prompt in enumerate(real[:_MAX_REAL], 1):
         if (rows := prompt["attention_mask"].any(1)).any():
             prompts[f"real prompts {number}"] = _left_padded(model, {k: v[rows][:_ROWS] for k, v in prompt.items()})
     long = _random_text(model, 1, long_length(model, real))
     return prompts | {f"a prompt of {long['input_ids'].shape[1]} tokens": long}
+
+
+def texts_in(model: GenerativeModel, real: list[Tensors]) -> list[Tensor]:
+    """Return a decoder's real sequences without their padding, each once, and as many as are affordable."""
+    texts: dict[tuple[int, ...], Tensor] = {}
+    for prompt in [] if model.has_encoder else real:
+        for ids, mask in zip(prompt["input_ids"], prompt["attention_mask"], strict=True):
+            text = ids[mask != 0][: min(model.max_length or _MOST_TOKENS, _MOST_TOKENS)]
+            if len(text) and len(texts) < _MOST_TEXTS and sum(map(len, texts)) < _MOST_TOKENS:
+                texts[tuple(text.tolist())] = text
+    return list(texts.values())
+
+
+def calibration(model: GenerativeModel, real: list[Tensors], texts: list[Tensor]) -> list[Tensors]:
+    """Return the prompts that a quantizer may see: an encoder's after those that are decoded, or every other text."""
+    if model.has_encoder:
+        return real[_MAX_REAL:]
+    return [{"input_ids": text[None], "attention_mask": torch.ones_like(text)[None]} for text in texts[1::2]]
 
 
 def long_length(model: GenerativeModel, real: Iterable[Tensors] = ()) -> int:

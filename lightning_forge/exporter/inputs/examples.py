@@ -36,6 +36,7 @@ class Examples:
         checks: The user's `check_inputs`.
         captured: Whether the call to trace is itself from a batch.
         evaluated: How many of `real` are from evaluation, and so have to be answered.
+        data: The inputs whose values are real: a run's, or without a run the user's `inputs`, and `check_inputs`.
     """
 
     interface: Interface
@@ -43,6 +44,7 @@ class Examples:
     checks: list[Tensors]
     captured: bool
     evaluated: int = 0
+    data: list[Tensors] = dataclasses.field(default_factory=list)
 
 
 def gather(
@@ -75,6 +77,8 @@ def gather(
             call = None
         own_checks = [calls[target.key] for calls in checks if target.key in calls]
         gathered.append(examples := _examples(target, call, seen, own_checks, settings.outputs))
+        if argument == "inputs" and not observed:
+            examples.data.insert(0, examples.interface.tensors)
         others = synthetic.refreshed(examples.interface.tensors, torch.Generator().manual_seed(0), None)
         remove_observers(reference, examples.interface, others)
         if settings.dynamic == "auto":  # which makes a cache's length dynamic
@@ -125,7 +129,9 @@ def _examples(
     fitting = [call for call in real if call is not interface and _has_inputs(call, interface)]
     evaluated = sum(call in real[: len(observed.calls)] for call in fitting) * observed.is_evaluation
     others = [{name: call.tensors[name] for name in interface.names} for call in fitting]
-    return Examples(interface, others, checked, given is None, evaluated)
+    seen = [each for call in observed.data if _has_inputs(each := Interface(target, call), interface)]
+    data = [*checked, *({name: call.tensors[name] for name in interface.names} for call in seen)]
+    return Examples(interface, others, checked, given is None, evaluated, data)
 
 
 def _flags(interface: Interface, varying: frozenset[str]) -> list[str]:

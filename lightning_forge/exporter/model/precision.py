@@ -1,9 +1,11 @@
-"""Putting a model on a device and in a dtype, with its norms left in float32 where the dtype is narrower."""
+"""Putting a model on a device and in a dtype, with some layers left in float32 where the dtype is narrower."""
 
 import collections
 import contextlib
+import dataclasses
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -27,15 +29,23 @@ def main_dtype(module: nn.Module) -> torch.dtype:
 
 
 def placed(
-    module: nn.Module, device: torch.device, dtype: torch.dtype | None = None, *, wide_norms: bool = True
+    module: nn.Module,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    *,
+    wide_norms: bool = True,
+    wide: Collection[str] = (),
 ) -> Replica:
     """Return a replica on `device`, and in `dtype` if one is given. Only the tensors that change take memory.
 
-    A tensor attribute on the CPU stays there, as under `module.to(device)`, and one on an accelerator moves.
+    A tensor attribute on the CPU stays there, as under `module.to(device)`, and one on an accelerator moves. The modules
+    at the paths `wide` compute in float32, and their children in `dtype`.
     """
     current = main_dtype(module)
     norms = _norms(module) if wide_norms and dtype in HALF else []
     in_float32 = {id(part) for norm in norms for part in norm.modules()}
+    mixed = [part for path, part in module.named_modules() if path in wide and id(part) not in in_float32]
+    in_norms, in_float32 = in_float32, in_float32 | set(map(id, mixed))
 
     def dtype_of(owner: nn.Module) -> torch.dtype | None:
         return torch.float32 if id(owner) in in_float32 else dtype
@@ -53,7 +63,12 @@ def placed(
     for child in module.modules():
         _update_attributes(replica.copy(child), device, current, dtype_of(child))
     for norm in norms:
-        _compute_in_float32(replica.copy(norm))
+        _compute_in(replica.copy(norm), torch.float32)
+    parents = {id(child): parent for parent in module.modules() for child in parent.children()}
+    for part in module.modules() if dtype and mixed else ():
+        own, outer = dtype_of(part), dtype_of(parents[id(part)]) if id(part) in parents else dtype
+        if own and outer and own != outer and id(part) not in in_norms:
+            _compute_in(replica.copy(part), own, outer)
     return replica
 
 
@@ -96,14 +111,23 @@ def _norms(module: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(norm for child in module.children() for norm in _norms(child)))
 
 
-def _compute_in_float32(norm: nn.Module) -> None:
-    forward = norm.forward
+def _compute_in(layer: nn.Module, dtype: torch.dtype, outer: torch.dtype | None = None) -> None:
+    """Cast the inputs to `dtype`, and the outputs to `outer`, which by default is the dtype of the first input."""
+    forward = layer.forward
 
-    def cast(tree: Any, dtype: torch.dtype) -> Any:
-        return trees.map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, tree)
+    def cast(value: Any, to: torch.dtype) -> Any:
+        """Other objects, such as a cache, stay as they are."""
+        if type(value) in (tuple, list):
+            return type(value)(cast(item, to) for item in value)
+        if isinstance(value, dict):
+            items = {key: cast(item, to) for key, item in value.items()}
+            return type(value)(**items) if dataclasses.is_dataclass(value) else items
+        return value.to(to) if isinstance(value, Tensor) and value.is_floating_point() else value
 
-    def wide_forward(*args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(forward)
+    def in_dtype(*args: Any, **kwargs: Any) -> Any:
         floats = (tensor.dtype for _, tensor in trees.tensors((args, kwargs)) if tensor.is_floating_point())
-        return cast(forward(*cast(args, torch.float32), **cast(kwargs, torch.float32)), next(floats, torch.float32))
+        with default_dtype(dtype) if outer else contextlib.nullcontext():
+            return cast(forward(*cast(args, dtype), **cast(kwargs, dtype)), outer or next(floats, dtype))
 
-    vars(norm)["forward"] = wide_forward
+    vars(layer)["forward"] = in_dtype

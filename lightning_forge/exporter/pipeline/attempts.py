@@ -7,9 +7,11 @@ from collections.abc import Callable, Collection
 
 import torch
 
+from lightning_forge.common.names import dtype_name, listing
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices, diagnostics, notes
 from lightning_forge.exporter.formats.base import Format
+from lightning_forge.exporter.model import precision, ranges
 from lightning_forge.exporter.pipeline import publishing
 from lightning_forge.exporter.pipeline.drafts import Draft
 from lightning_forge.exporter.pipeline.reporting import describe_export, load_runtime
@@ -37,11 +39,22 @@ class Traces:
         if (kept := self._kept.pop((tracer, suite, device), None)) is None:
             arguments = (suite.reference.module, suite.interface, suite.axes, suite.trace_inputs, self.settings, device)
             with notes.collected() as found:
-                kept = tracer.trace(TraceRequest(*arguments, writes=bool(suite.reference.writers))), found
+                wide = _wide_layers(suite, self.settings.file_dtype)
+                kept = tracer.trace(TraceRequest(*arguments, writes=bool(suite.reference.writers), wide=wide)), found
         if tracer in self.wanted:
             self._kept[tracer, suite, device] = kept
         notes.add(kept[1])
         return kept[0]
+
+
+def _wide_layers(suite: TestSuite, dtype: torch.dtype) -> frozenset[str]:
+    if dtype not in precision.HALF:
+        return frozenset()
+    cases = [case.tensors for case in suite.cases if case.expectation is not Expectation.MAY_RAISE]
+    if found := ranges.layers_in_need(suite.reference, suite.interface, cases, dtype):
+        names = listing(sorted(path or "the model itself" for path in found), 6)
+        notes.note(f"These compute in float32, as their values are too large for {dtype_name(dtype)}: {names}.")
+    return found
 
 
 def export_file(

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import operator
+import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +18,7 @@ from lightning_forge.exporter import devices, notes
 from lightning_forge.exporter.formats.registry import import_format
 from lightning_forge.exporter.notes import Notes
 from lightning_forge.exporter.pipeline.publishing import Stage
-from lightning_forge.exporter.pipeline.reporting import load_runtime
+from lightning_forge.exporter.pipeline.reporting import load_runtime, size_of
 from lightning_forge.exporter.report import ExportReport
 from lightning_forge.exporter.tracing.base import Traced
 from lightning_forge.exporter.tracing.constraints import ShapeConstraint
@@ -69,6 +71,26 @@ class Draft:
         find_operator = getattr(import_format(self.report.format), "first_divergence", None)
         problem = explain(self.report.path, self.suite, self.traced, self.verdict, find_operator)
         return dataclasses.replace(self, problem=problem)
+
+    def aside(self) -> "Draft":
+        """Return the draft for another form of its file, which is to be written in a new folder."""
+        folder, name = os.path.split(self.stage.file)
+        file = os.path.join(tempfile.mkdtemp(dir=folder), name)
+        return dataclasses.replace(self, stage=dataclasses.replace(self.stage, file=file))
+
+    def written(self, sha256: str, data: dict[str, str], **facts: Any) -> "Draft":
+        """Return the draft with the checksums of a new file, and with other facts in its report."""
+        facts |= {"sha256": sha256, "external_data": data, "size_bytes": size_of(self.stage.file, data)}
+        return dataclasses.replace(self, report=dataclasses.replace(self.report, **facts))
+
+    def replacing(self, other: "Draft") -> "Draft":
+        """Move the files to where those of `other` are."""
+        source, target = (os.path.dirname(each.stage.file) for each in (self, other))
+        for name in other.report.external_data:
+            os.remove(os.path.join(target, name))
+        for name in (os.path.basename(self.stage.file), *self.report.external_data):
+            os.replace(os.path.join(source, name), os.path.join(target, name))
+        return dataclasses.replace(self, stage=other.stage)
 
     def with_notes(self, more: Notes, result: CheckResult | None = None) -> "Draft":
         """Return the draft with further notes, and with the metrics of a check, in its report."""

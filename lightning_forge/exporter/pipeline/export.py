@@ -9,7 +9,7 @@ from lightning_forge.errors import ExportError
 from lightning_forge.exporter import notes
 from lightning_forge.exporter.formats.registry import format_of, import_format
 from lightning_forge.exporter.generation import genai
-from lightning_forge.exporter.paths import output_paths, path_for, unused_options
+from lightning_forge.exporter.paths import output_paths, path_for
 from lightning_forge.exporter.pipeline import generation, publishing
 from lightning_forge.exporter.pipeline.attempts import Traces, export_file
 from lightning_forge.exporter.pipeline.drafts import Draft, checked
@@ -48,7 +48,8 @@ def run_pipeline(request: ExportRequest, *, publish: bool) -> list[Draft]:
         settings = subject.request.settings
         plan = generation.plan_generation(subject) if settings.generate else None
         suites = plan.suites if plan else subject.suites(guess_lengths=True)
-        checks = (plan.check, *request.checks) if plan else request.checks
+        own_checks = [plan.check] if plan else []
+        checks = (*own_checks, *request.checks)
         fixed_lengths = functools.cache(lambda key: subject.suites(guess_lengths=False, only=key)[0])
 
         traces = Traces(settings)
@@ -69,8 +70,14 @@ def run_pipeline(request: ExportRequest, *, publish: bool) -> list[Draft]:
             # Transform the verified files, and run the caller's checks on what is to be published.
             if any(draft.problem for draft in files):
                 drafts += files
-            elif settings.quantize and "quantize" not in unused_options([path]):
-                from lightning_forge.exporter.pipeline.quantization import quantized  # which imports ONNX Runtime
+                continue
+            is_onnx = format_of(path) == "onnx"
+            if settings.optimize and is_onnx:
+                from lightning_forge.exporter.pipeline.optimization import optimized  # which imports ONNX Runtime
+
+                files = optimized(files, subject.finished, own_checks)
+            if settings.quantize and is_onnx:
+                from lightning_forge.exporter.pipeline.quantization import quantized
 
                 drafts += quantized(files, subject.finished, checks, dry_run=not publish)
             else:

@@ -14,6 +14,7 @@ from lightning_forge.exporter.calls import evaluate
 from lightning_forge.exporter.generation import genai, graphs, prompts
 from lightning_forge.exporter.generation.decoding import DecodingCheck
 from lightning_forge.exporter.generation.huggingface import GenerativeModel, find_model
+from lightning_forge.exporter.inputs.capture.samples import TRAINING
 from lightning_forge.exporter.model.interface import Tensors
 from lightning_forge.exporter.model.reference import ReferenceModel
 from lightning_forge.exporter.model.targets import resolve_method
@@ -44,7 +45,11 @@ class GenerationPlan:
         name, vocabulary = os.path.basename(stage.path), draft.suite.cases[0].expected["logits"].shape[-1]
         config = os.path.join(os.path.dirname(stage.file), genai.CONFIG_NAME)
         with publishing.writing(stage.path), open(config, "w", encoding="utf-8") as file:
-            file.write(genai.config_text(self.model, name, interface.tensors, vocabulary))
+            file.write(
+                genai.config_text(
+                    self.model, name, interface.tensors, vocabulary, in_place=graphs.IN_PLACE in draft.report.fused
+                )
+            )
         side = {genai.CONFIG_NAME: checksum(config)}
         report = dataclasses.replace(draft.report, side_files=tuple(side), side_checksums=side)
         with notes.collected() as found:
@@ -67,13 +72,15 @@ def locate_model(request: ExportRequest) -> ExportRequest:
 def plan_generation(subject: Subject) -> GenerationPlan:
     """Run the model to make its test cases and the tokens that the files must give."""
     request, model = subject.request, find_model(subject.module, subject.targets[0].owner_name)
-    chosen = _prompts(request, model)
+    real = _real_prompts(request, model)
+    chosen, texts = prompts.choose_prompts(model, real), prompts.texts_in(model, real)
 
     def build(reference: ReferenceModel) -> GenerationPlan:
         found = graphs.build_graphs(reference, model, next(iter(chosen.values())))
-        check = DecodingCheck.build(reference, model, chosen)
+        check = DecodingCheck.build(reference, model, chosen, texts)
         _describe(model, check)
-        return GenerationPlan(model, [graphs.build_suite(reference, model, graph) for graph in found], check)
+        data = prompts.calibration(model, real, texts)
+        return GenerationPlan(model, [graphs.build_suite(reference, model, graph, data) for graph in found], check)
 
     return subject.with_reference(build)
 
@@ -81,7 +88,9 @@ def plan_generation(subject: Subject) -> GenerationPlan:
 def trace_requests(subject: Subject, reference: ReferenceModel) -> list[TraceRequest]:
     """Return what to trace when the weights of `reference` are fake."""
     request, model = subject.request, find_model(subject.module, subject.targets[0].owner_name)
-    found = graphs.build_graphs(reference, model, next(iter(_prompts(request, model).values())))
+    found = graphs.build_graphs(
+        reference, model, next(iter(prompts.choose_prompts(model, _real_prompts(request, model)).values()))
+    )
     return [
         TraceRequest(
             reference.module, graph.interface, graph.axes, graph.inputs({}), request.settings, devices.CPU, True
@@ -90,7 +99,7 @@ def trace_requests(subject: Subject, reference: ReferenceModel) -> list[TraceReq
     ]
 
 
-def _prompts(request: ExportRequest, model: GenerativeModel) -> dict[str, Tensors]:
+def _real_prompts(request: ExportRequest, model: GenerativeModel) -> list[Tensors]:
     """The user's examples must hold prompts. A run's batches may."""
     extra = evaluate("check_inputs", request.settings.check_inputs)
     given = [("inputs", request.inputs)]
@@ -104,8 +113,8 @@ def _prompts(request: ExportRequest, model: GenerativeModel) -> dict[str, Tensor
                     f"that {model} could take. Give one with its batch axis, or leave `{argument}` out."
                 )
             real.append(prompt)
-    batches = [sample.batch for sample in request.run.samples]
-    return prompts.choose_prompts(model, [*real, *filter(None, (prompts.read_prompt(model, b) for b in batches))])
+    samples = sorted(request.run.samples, key=lambda sample: sample.step == TRAINING)
+    return [*real, *filter(None, (prompts.read_prompt(model, sample.batch) for sample in samples))]
 
 
 def _describe(model: GenerativeModel, check: DecodingCheck) -> None:

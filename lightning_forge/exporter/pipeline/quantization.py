@@ -1,196 +1,180 @@
-"""Quantizing verified ONNX files: as many layers as the limits allow, and the most sensitive ones last."""
+"""`quantize=`: finding the forms of verified ONNX files that hold the limits, and choosing the fastest."""
 
 import contextlib
 import dataclasses
+import functools
 import logging
-import math
 import os
-import tempfile
+import shutil
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import nn
 
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import devices, diagnostics, notes
-from lightning_forge.exporter.model.interface import Tensors, copy_to
-from lightning_forge.exporter.pipeline import publishing, reporting
-from lightning_forge.exporter.pipeline.drafts import Draft, run_checks
-from lightning_forge.exporter.runtimes.child import Remote, remote_module
-from lightning_forge.exporter.transforms import quantize
-from lightning_forge.exporter.verification import agreement
-from lightning_forge.exporter.verification.checks import Check, CheckResult, LoadedFile
-from lightning_forge.exporter.verification.latency import median_latency
+from lightning_forge.exporter import diagnostics, notes
+from lightning_forge.exporter.pipeline.candidates import Candidate, FloatFile, loaded
+from lightning_forge.exporter.pipeline.drafts import Draft, checked, run_checks
+from lightning_forge.exporter.report import FormReport
+from lightning_forge.exporter.transforms.layers import Layer
+from lightning_forge.exporter.transforms.quantizer import BLOCKS, DYNAMIC, INT4, STATIC, Form
+from lightning_forge.exporter.verification.checks import Check, CheckResult
+from lightning_forge.exporter.verification.latency import in_turns, median_latency
 
-_HELD_OUT_EVERY = 4
-_FEW_ROWS = 32
+_CLEARLY_FASTER = 0.97  # a later form must be, so that noise does not decide
+_GIVE_DATA = "Give real batches in `check_inputs`, or export a method that the steps call."
 
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class _FloatFile:
-    """A verified float file that has been moved aside, with what quantizing it needs.
+class _Trial:
+    """The files of one path in one form, and what the checks found. `wider` layers were kept in more bits."""
 
-    Attributes:
-        calibration: The batches that set the ranges of the activations.
-        held_out: The batches on which the result is judged, with the float file's outputs `expected`.
-    """
+    name: str
+    drafts: list[Draft]
+    result: CheckResult
+    said: notes.Notes = dataclasses.field(default_factory=notes.Notes)
+    wider: Sequence[Layer] = ()
 
-    draft: Draft
-    file: str
-    layers: list[quantize.Layer]
-    calibration: list[quantize.Feed]
-    held_out: list[Tensors]
-    expected: list[Tensors]
-    latency_ms: float
+    def row(self, index: int, cpu_ms: float | None) -> FormReport:
+        report, metrics = self.drafts[index].report, {name: pair[1] for name, pair in self.result.metrics.items()}
+        return FormReport(
+            self.name, len(self.wider), report.size_bytes, cpu_ms, report.errors, metrics, self.result.failures
+        )
 
 
 def quantized(drafts: list[Draft], module: nn.Module, checks: Sequence[Check], *, dry_run: bool) -> list[Draft]:
-    """Replace the staged files of one path with int8 ones. A `dry_run` shows only that they can be written and run."""
-    failures: tuple[str, ...] = ()
-    with remote_module(quantize.__name__) as quantizer:
-        sources = [_set_aside(quantizer, draft) for draft in drafts]
-        for modes, in_float in _candidates(sources):
-            with contextlib.ExitStack() as stack, notes.collected() as found:
-                try:
-                    pairs = zip(sources, modes, strict=True)
-                    files = [_quantize(quantizer, source, mode, in_float, stack) for source, mode in pairs]
-                except ExportError as error:
-                    _log.debug("Quantizing failed.", exc_info=True)
-                    failures = failures or (str(error),)
-                    continue
-                result, written = run_checks(checks, module, files), list(zip(sources, files, strict=True))
-                if not result.has_limits:
-                    for source, file in written:
-                        result |= CheckResult(tuple(agreement.misses(file.report.errors, source.expected[0])))
-                if dry_run or not result.failures:
-                    return [_finished(source, file, result).with_notes(found, result) for source, file in written]
-                failures = result.failures
-    cause = " ".join(failures) or "It has no linear, convolutional, embedding or LSTM weights to quantize."
-    raise ExportError(
-        f"{drafts[0].report.path} was not written, because no int8 form of it passed. {cause} Leave `quantize` out, "
-        "or say how much accuracy it may lose with `validate=`."
-    )
-
-
-def _set_aside(quantizer: Remote, draft: Draft) -> _FloatFile:
-    stage, suite = draft.stage, draft.suite
-    folder = tempfile.mkdtemp(dir=os.path.dirname(stage.file))
-    for name in (os.path.basename(stage.file), *draft.report.external_data):
-        os.replace(os.path.join(os.path.dirname(stage.file), name), os.path.join(folder, name))
-    file = os.path.join(folder, os.path.basename(stage.file))
-    batches, needed = suite.real_inputs, quantize.input_names(file)
-    held_out = list(batches[_HELD_OUT_EVERY - 1 :: _HELD_OUT_EVERY] or batches)
-    rest = [batch for number, batch in enumerate(batches, 1) if number % _HELD_OUT_EVERY]
-    feeds = [
-        {name: value.numpy() for name, value in zip(batch, copy_to(batch, "cpu", torch.float32), strict=True)}
-        for batch in rest
-    ]
-    calibration: list[quantize.Feed] = [{name: feed[name] for name in needed} for feed in feeds]
-    try:
-        layers = quantizer.analyse(file, calibration[0])
-    except RuntimeError as error:
+    """Replace the staged files of one path. A `dry_run` shows only that one form can be written and run."""
+    settings, path = drafts[0].traced.request.settings, drafts[0].report.path
+    is_auto, trials, errors = settings.quantize == "auto", list[_Trial](), list[str]()
+    drafts = checked(drafts, module, checks) if is_auto else drafts
+    with contextlib.ExitStack() as stack:
+        sources = [FloatFile(draft, stack) for draft in drafts]
+        forms = _forms(sources, settings.quantize, is_decoder=settings.generate, dry_run=dry_run)
+        for form in forms:
+            try:
+                trials.append(trial := _search(sources, form, module, checks, dry_run=dry_run))
+            except ExportError:
+                raise
+            except RuntimeError as error:  # in a child process
+                _log.debug("Quantizing failed.", exc_info=True)
+                errors.append(f"As {form}: {diagnostics.without_folders(diagnostics.summary(error))}.")
+                continue
+            if dry_run:
+                return drafts
+            if not is_auto and not trial.result.failures and not trial.wider:
+                break
+    in_float = _Trial("float", drafts, CheckResult(metrics=drafts[0].report.metrics))
+    if not (passed := [trial for trial in trials if not trial.result.failures]) and not is_auto:
+        cause = " ".join(trials[-1].result.failures if trials else errors[:1])
         raise ExportError(
-            f"{stage.path} cannot be quantized: {diagnostics.summary(error)}. Leave `quantize` out."
-        ) from error
-    if not any(layer.operator == "Conv" for layer in layers):  # nothing will be calibrated
-        held_out = list(batches)
-    with contextlib.closing((loaded := _load(draft, file)).runtime):
-        expected = [loaded.run(batch) for batch in held_out]
-        return _FloatFile(draft, file, layers, calibration, held_out, expected, _latency(loaded, held_out))
-
-
-def _candidates(sources: list[_FloatFile]) -> Iterator[tuple[list[quantize.Mode], list[quantize.Layer]]]:
-    """Yield a mode for each file and the layers to keep in float, whose number doubles each time."""
-    choices = [quantize.suitable_modes(source.layers) for source in sources]
-    count = 0
-    while True:
-        tried = False
-        for rank in range(max(map(len, choices))):
-            modes = [suitable[min(rank, len(suitable) - 1)] for suitable in choices]
-            pairs = zip(sources, modes, strict=True)
-            layers = [layer for source, mode in pairs for layer in source.layers if layer.is_quantized_by(mode)]
-            if count < len(layers):
-                tried = True
-                yield modes, sorted(layers, key=lambda layer: -layer.noise)[:count]
-        if not tried:
-            return
-        total = sum(len(source.layers) for source in sources)
-        count = max(count + 1, min(2 * count, (count + total) // 2))  # and near the end, what is left halves
-
-
-def _quantize(
-    quantizer: Remote,
-    source: _FloatFile,
-    mode: quantize.Mode,
-    in_float: list[quantize.Layer],
-    stack: contextlib.ExitStack,
-) -> LoadedFile:
-    """Write and load one int8 file, and run it at every size at which the float file ran."""
-    draft, kept = source.draft, [layer for layer in in_float if layer in source.layers]
-    try:
-        with publishing.writing(draft.stage.path):
-            sha256, data = quantizer.quantize(source.file, draft.stage.file, mode, kept, source.calibration)
-        file = _load(draft, draft.stage.file)
-        stack.callback(file.runtime.close)
-        for case in draft.verdict.passed:
-            file.run(case.tensors)
-    except Exception as error:
-        raise ExportError(f"With {mode} quantization: {diagnostics.summary(error)}.") from error
-    report = dataclasses.replace(
-        draft.report,
-        quantization=f"int8, {mode}",
-        float_layers=tuple(dict.fromkeys(_layer_name(layer, draft.suite.reference.module) for layer in kept)),
-        errors=agreement.disagreement(source.expected, [file.run(batch) for batch in source.held_out]),
-        tolerance=agreement.FLOAT_LIMIT,
-        device=str(file.runtime.device),
-        provider=file.runtime.provider,
-        sha256=sha256,
-        external_data=data,
-        size_bytes=reporting.size_of(draft.stage.file, data),
-    )
-    return dataclasses.replace(file, report=report)
-
-
-def _finished(source: _FloatFile, file: LoadedFile, result: CheckResult) -> Draft:
-    draft, latency = source.draft, _latency(file, source.held_out)
-    before, said = draft.report, dict[str, bool]()
-    judge = "the default limit was not applied" if result.has_limits else "they meet the default limit"
-    note = (
-        f"The float file matched the model to {max(before.errors.values()):.1e} on {before.device}. The int8 file is "
-        f"{file.report.size_bytes / before.size_bytes:.2f}x its size, and takes {latency / source.latency_ms:.2f}x "
-        f"its time on this CPU. Its errors are those against the float file on real batches, and {judge}."
-    )
-    if latency >= source.latency_ms:
-        said[f"{before.path} is not faster in int8 than in float on this CPU. It may only be smaller."] = True
-    rows = sum(len(value) if value.ndim else 1 for feed in source.calibration for value in list(feed.values())[:1])
-    if file.report.quantization.endswith("static") and rows < _FEW_ROWS:
-        said[f"The int8 ranges come from only {rows} rows of data. Give more real ones in `check_inputs`."] = True
-    if file.report.float_layers:
-        note += f" Kept in float to meet the limits: {listing(file.report.float_layers, 8)}."
-    repeated = draft.suite.repeated.tensors
-    report = dataclasses.replace(file.report, latency_ms=_latency(file, [repeated]))
-    return dataclasses.replace(draft, report=report).with_notes(notes.Notes(said | {note: False}))
-
-
-def _load(draft: Draft, file: str) -> LoadedFile:
-    """Load a file on the CPU, which is where ONNX Runtime has its int8 kernels."""
-    runtime = reporting.load_runtime(draft.report.path, file, devices.CPU, torch.float32)
-    return LoadedFile(draft.suite.interface, runtime, torch.float32, draft.report)
-
-
-def _latency(file: LoadedFile, batches: Sequence[Tensors]) -> float:
-    return median_latency(lambda: file.run(batches[0]), lambda: file.runtime.seconds)[1]
-
-
-def _layer_name(layer: quantize.Layer, module: nn.Module) -> str:
-    """The path of the layer in the model. The exporter may have transposed its weight, and renamed it."""
-    for name, weight in module.named_parameters():
-        is_same = weight.numel() == layer.size and math.isclose(
-            weight.double().square().sum(), layer.energy, rel_tol=1e-9
+            f"{path} was not written, because no {settings.quantize} form of it passed. "
+            f"{cause or 'It has no linear, convolutional, embedding or recurrent weights to quantize.'} Use "
+            '`quantize="auto"`, or say how much accuracy it may lose with `validate=`.'
         )
-        if is_same or layer.weight.endswith(f".{name}"):
-            return name.removesuffix(".weight")
-    return layer.weight.removeprefix("model.").removesuffix(".weight")
+    times = dict(zip((trial.name for trial in (in_float, *passed)), _cpu_ms(sources, [in_float, *passed]), strict=True))
+    best, *others = [in_float, *passed] if is_auto else passed
+    for trial in others:
+        best = trial if times[trial.name] < _CLEARLY_FASTER * times[best.name] else best
+    said = dict.fromkeys(errors, False) | _remarks(sources, best, times[best.name] / max(times["float"], 1e-9))
+    return [
+        _finished(
+            source, best, index, [trial.row(index, times.get(trial.name)) for trial in (in_float, *trials)]
+        ).with_notes(best.said | notes.Notes(said), best.result)
+        for index, source in enumerate(sources)
+    ]
+
+
+def _forms(sources: list[FloatFile], wanted: str | None, *, is_decoder: bool, dry_run: bool) -> list[Form]:
+    """The forms that the layers and the real data allow, the likeliest to be fastest first."""
+    layers = [layer for source in sources for layer in source.layers]
+    has_data = (any if is_decoder else all)(source.has_data for source in sources)
+    if not layers or not (has_data or wanted == "int8" or dry_run):
+        if layers and wanted == "int4":
+            raise ExportError(f"{sources[0].draft.report.path} was not written: int4 needs real data. {_GIVE_DATA}")
+        return []
+    if wanted == "int4":
+        return [INT4] * any(layer.kind == "linear" for layer in layers)
+    in_convolutions = sum(layer.size for layer in layers if layer.kind == "convolution" and not layer.is_last)
+    forms: list[Form] = [DYNAMIC] * (has_data and any(layer.kind in ("linear", "stack") for layer in layers))
+    if is_decoder and wanted == "int8":
+        forms = []
+    elif in_convolutions and all(source.can_calibrate for source in sources):
+        forms.insert(0 if 10 * in_convolutions > sum(layer.size for layer in layers) else len(forms), STATIC)
+    return [*forms, BLOCKS, *[INT4] * (wanted == "auto" and any(layer.kind == "linear" for layer in layers))]
+
+
+def _search(
+    sources: list[FloatFile], form: Form, module: nn.Module, checks: Sequence[Check], *, dry_run: bool
+) -> _Trial:
+    """Keep more and more of the most sensitive layers wider. Returns the first trial that passes, or the last."""
+    for wider in _wider_layers(sources, form):
+        with contextlib.ExitStack() as stack, notes.collected() as said:
+            candidates = [Candidate(source, form, wider, stack) for source in sources]
+            result = run_checks(checks, module, [candidate.file for candidate in candidates])
+            failures = [text for candidate in candidates for text in candidate.failures(result.decided)]
+        drafts = [candidate.draft for candidate in candidates]
+        trial = _Trial(form, drafts, result | CheckResult(tuple(failures)), said, wider)
+        if dry_run or not trial.result.failures:
+            break
+        for draft in drafts:
+            shutil.rmtree(os.path.dirname(draft.stage.file))
+    return trial
+
+
+def _wider_layers(sources: list[FloatFile], form: Form) -> Iterator[list[Layer]]:
+    yield []
+    noise = {layer: value for source in sources for layer, value in source.noise(form).items()}
+    ranked = sorted(noise, key=lambda layer: -noise[layer])
+    count = max(1, len(ranked) // 16)
+    while count < len(ranked):
+        yield ranked[:count]
+        count = max(count + 1, min(2 * count, (count + len(ranked) + 1) // 2))  # and near the end, what is left halves
+        count += (len(ranked) - count < len(ranked) // 16) * len(ranked)
+
+
+def _cpu_ms(sources: list[FloatFile], trials: list[_Trial]) -> list[float]:
+    with contextlib.ExitStack() as stack:
+        calls = [
+            [
+                functools.partial(loaded(x, stack).runtime.cpu_seconds, source.timed)
+                for x, source in zip(trial.drafts, sources, strict=True)
+            ]  # type: ignore[attr-defined]
+            for trial in trials
+        ]
+        return in_turns([lambda own=own: sum(call() for call in own) for own in calls])  # type: ignore[misc]
+
+
+def _remarks(sources: list[FloatFile], best: _Trial, time_ratio: float) -> dict[str, bool]:
+    """What the report says about the choice, and whether each is a warning."""
+    first, said = sources[0].draft, dict[str, bool]()
+    is_decoder = first.traced.request.settings.generate
+    if not any(source.has_data for source in sources) and any(source.layers for source in sources):
+        outcome = (
+            "stays in float" if best.name == "float" else f"is {best.name}, and its accuracy on real data is not known"
+        )
+        said[f"With too little real data, {first.report.path} {outcome}. {_GIVE_DATA}"] = (
+            not is_decoder or best.name == "float"
+        )
+    elif time_ratio > 1:
+        said[f"{first.report.path} is not faster in {best.name[:4]} than in float on this CPU."] = True
+    if best.name != "float":
+        said[
+            f"The float file matched the model to {max(first.report.errors.values()):.1e} on {first.report.device}."
+        ] = False
+    if best.wider:
+        names = [name for source in sources for name in source.names(best.wider)]
+        said[f"Kept in {'8 bits' if best.name == INT4 else 'float'} to meet the limits: {listing(names, 8)}."] = False
+    return said
+
+
+def _finished(source: FloatFile, best: _Trial, index: int, rows: list[FormReport]) -> Draft:
+    draft, report = best.drafts[index], best.drafts[index].report
+    if draft is not source.draft:
+        with contextlib.ExitStack() as stack:
+            file = loaded(draft, stack, spins=True)
+            run = functools.partial(file.run, draft.suite.repeated.tensors)
+            report = dataclasses.replace(report, latency_ms=median_latency(run, lambda: file.runtime.seconds)[1])
+        draft = draft.replacing(source.draft)
+    return dataclasses.replace(draft, report=dataclasses.replace(report, forms=tuple(rows)))

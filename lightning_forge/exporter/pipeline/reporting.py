@@ -77,7 +77,7 @@ def describe_checks(
         method=str(suite.interface.target),
         dtype=dtype_name(dtype),
         inputs=_input_specs(suite, dtype),
-        outputs=_output_specs(suite, verdict),
+        outputs=output_specs(suite, verdict),
         errors=verdict.errors,
         tolerance=verdict.tolerance,
         checks=tuple(verdict.checks),
@@ -118,7 +118,7 @@ def _input_specs(suite: TestSuite, dtype: torch.dtype) -> tuple[TensorSpec, ...]
     )
 
 
-def _output_specs(suite: TestSuite, verdict: Verdict) -> tuple[TensorSpec, ...]:
+def output_specs(suite: TestSuite, verdict: Verdict) -> tuple[TensorSpec, ...]:
     """Name each output axis that changed size after the input axis that it followed."""
     if not (cases := list(verdict.compared)):
         return ()

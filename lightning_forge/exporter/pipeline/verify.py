@@ -14,14 +14,17 @@ from lightning_forge.errors import ExportError, safe_cause
 from lightning_forge.exporter import devices, notes
 from lightning_forge.exporter.formats.base import FileInfo
 from lightning_forge.exporter.formats.registry import format_of_file, import_format
+from lightning_forge.exporter.generation import graphs
 from lightning_forge.exporter.paths import path_for
 from lightning_forge.exporter.pipeline import generation, reporting
 from lightning_forge.exporter.pipeline.drafts import run_checks
 from lightning_forge.exporter.pipeline.request import ExportRequest, Subject, subject_of
 from lightning_forge.exporter.report import ExportReport
+from lightning_forge.exporter.runtimes.base import Runtime
 from lightning_forge.exporter.verification import agreement
+from lightning_forge.exporter.verification.cases import Expectation
 from lightning_forge.exporter.verification.checks import LoadedFile
-from lightning_forge.exporter.verification.run import verify
+from lightning_forge.exporter.verification.run import Failure, Verdict, verify
 from lightning_forge.exporter.verification.suite import TestSuite
 
 _FACTS_OF_THE_FILE = (
@@ -37,6 +40,8 @@ _FACTS_OF_THE_FILE = (
     "metadata",
     "quantization",
     "float_layers",
+    "forms",
+    "fused",
     "side_files",
     "side_checksums",
     "settings",
@@ -58,7 +63,7 @@ def run_verify(request: ExportRequest) -> list[ExportReport]:
             with notes.collected() as of_check:
                 result = run_checks([plan.check] if plan else [], subject.finished, [file for file, _ in results])
             for file, own in results:
-                failures = (*(() if result.has_limits else file.report.failures), *result.failures)
+                failures = (*(() if result.decided >= {*file.outputs} else file.report.failures), *result.failures)
                 found = of_all_files | own | of_check
                 reports.append(
                     dataclasses.replace(file.report, passed=not failures, failures=failures, notes=found.for_report())
@@ -80,11 +85,14 @@ def _verify_file(
             given or dataclasses.replace(subject, request=request).suites(guess_lengths=False, only=key, known=known)[0]
         )
         notes.add(suite.notes)
+        suite = graphs.in_place_suite(suite) if given and graphs.IN_PLACE in stored.fused else suite
+        if settings.quantize in ("int8", "int4") and not stored.dtype:  # another tool's file
+            stored = dataclasses.replace(stored, quantization=settings.quantize)
 
         def check(device: torch.device) -> LoadedFile:
             runtime = runtimes.enter_context(contextlib.closing(reporting.load_runtime(path, file, device, dtype)))
             if stored.quantization:
-                verdict = agreement.verify_quantized(runtime, suite, settings.tolerance)
+                verdict = _verify_quantized(runtime, suite, settings.tolerance)
             else:
                 verdict = verify(runtime, suite, dtype, settings.tolerance)
             report = reporting.describe_checks(path, suite, dtype, runtime, verdict)
@@ -93,6 +101,26 @@ def _verify_file(
 
         wanted = devices.DeviceRequest(devices.CPU) if stored.quantization else request.device
         return wanted.run(check, import_format(stored.format).device_problem), found
+
+
+def _verify_quantized(runtime: Runtime, suite: TestSuite, tolerance: float | None) -> Verdict:
+    """Compare a quantized file with the model on the real batches, or without any on the cases that must run."""
+    required = [case for case in suite.cases if case.expectation is Expectation.MUST_RUN]
+    verdict = Verdict(agreement.ERROR_LIMIT if tolerance is None else tolerance, checks=[x.label for x in required])
+    results = [runtime.run(suite.interface, case.tensors, torch.float32) for case in required]
+    verdict.compared = {case: [x.dtype for x in got.values()] for case, got in zip(required, results, strict=True)}
+    expected = [case.expected for case in required]
+    if suite.real_inputs:
+        with suite.reference.ready():
+            expected = [suite.reference.require(suite.interface, x, "a real batch") for x in suite.real_inputs]
+        results = [runtime.run(suite.interface, batch, torch.float32) for batch in suite.real_inputs]
+    if len(results[0]) != len(expected[0]):
+        verdict.failures = [Failure(f"The file returns {list(results[0])}, but the model {list(expected[0])}.")]
+        return dataclasses.replace(verdict, compared={})
+    found = agreement.agreement(expected, results, reporting.output_specs(suite, verdict))
+    verdict.errors = {name: each.error or each.changed for name, each in found.items()}
+    verdict.failures = list(map(Failure, agreement.misses(found, tolerance)))
+    return verdict
 
 
 def _stored(path: str, file: str, declared: FileInfo) -> ExportReport:

@@ -24,9 +24,11 @@ _HEAVY = {
     "Einsum",
     "GRU",
     "Gemm",
+    "GroupQueryAttention",
     "LSTM",
     "LayerNormalization",
     "MatMul",
+    "MultiHeadAttention",
     "Softmax",
 }
 _PROBE = """
@@ -63,6 +65,19 @@ class OnnxSession:
         outputs = zip(self._output_types.items(), map(torch.from_numpy, arrays), strict=True)
         return {name: x.view(torch.bfloat16) if kind == BFLOAT16 else x for (name, kind), x in outputs}
 
+    def cpu_seconds(self, tensors: Tensors) -> float:
+        """Return the CPU time of a call of a float32 file."""
+        return float(self._session.cpu_seconds(self.arrays(tensors)))
+
+    def step(self, tensors: Tensors, carried: dict[str, str]) -> torch.Tensor:
+        """Return the first output. Those in `carried` stay in the runtime, and are inputs of the next step."""
+        return torch.from_numpy(self._session.step(self.arrays(tensors), carried))
+
+    def arrays(self, tensors: Tensors) -> dict[str, Any]:
+        """Return those of `tensors` that a float32 file takes."""
+        values = zip(tensors, copy_to(tensors, "cpu", torch.float32), strict=True)
+        return {name: _as_array(value) for name, value in values if name in self.input_names}
+
     def close(self) -> None:
         """End the child process, if there is one."""
         if isinstance(self._session, Remote):
@@ -74,12 +89,12 @@ def _as_array(tensor: torch.Tensor) -> Any:
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
-def load(model: str | bytes, device: torch.device, *, in_child: bool = True) -> OnnxSession:
+def load(model: str | bytes, device: torch.device, *, in_child: bool = True, spins: bool = True) -> OnnxSession:
     """Load a serialized model, or a file by its path, beside which its data is found."""
     gpu = None if device.type == "cpu" else device.index or 0
     if gpu is not None and CUDA not in onnxruntime.get_available_providers():  # a build flag, which proves no more
         raise devices.DeviceError(_why_not_cuda(device))
-    arguments = (model, gpu, torch.get_num_threads())
+    arguments = (model, gpu, torch.get_num_threads(), spins)
     try:
         with _current_gpu_kept(device):
             session = Remote(Session, *arguments) if in_child else Session(*arguments)

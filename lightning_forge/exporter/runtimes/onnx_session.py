@@ -20,12 +20,13 @@ Array = np.ndarray[Any, Any]
 class Session:
     """A serialized model, or a file by its path. With `gpu`, the CUDA provider is asked for that device."""
 
-    def __init__(self, model: str | bytes, gpu: int | None, threads: int) -> None:
+    def __init__(self, model: str | bytes, gpu: int | None, threads: int, spins: bool = True) -> None:
         options, providers = onnxruntime.SessionOptions(), list[Any]([CPU])
         options.log_severity_level = _FATAL  # errors are raised, and some are expected
         options.intra_op_num_threads = threads
         options.enable_cpu_mem_arena = False  # which would keep the peak of every check
         options.add_session_config_entry("session.force_spinning_stop", "1")  # the model runs between the calls
+        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
         if gpu is not None:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
             providers.insert(0, (CUDA, {"device_id": str(gpu), "use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}))
@@ -33,6 +34,7 @@ class Session:
                 getattr(onnxruntime, "preload_dlls", lambda: None)()
         self._session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)
         self._session.disable_fallback()
+        self._carried: dict[str, Array] = {}
 
     def describe(self) -> tuple[str, list[str], dict[str, str]]:
         """Return the first provider, the names of the inputs, and the type of each output."""
@@ -45,6 +47,18 @@ class Session:
         for part in getattr(self._session, "get_provider_graph_assignment_info", list)():
             placed.setdefault(part.ep_name, set()).update(node.op_type for node in part.get_nodes())
         return placed
+
+    def cpu_seconds(self, inputs: dict[str, Array]) -> float:
+        """Return the work of a call. Unless the threads spin, other programs hardly change that."""
+        start = time.process_time()
+        self._session.run(None, inputs)
+        return time.process_time() - start
+
+    def step(self, inputs: dict[str, Array], carried: dict[str, str]) -> Array:
+        """Return the first output, and keep those in `carried` here as inputs of the next step."""
+        first, *others = self._session.run([self._session.get_outputs()[0].name, *carried], self._carried | inputs)
+        self._carried = dict(zip(carried.values(), others, strict=True))
+        return first  # type: ignore[no-any-return]
 
     def run(self, inputs: dict[str, Array]) -> tuple[list[Array], float]:
         """Return the outputs, and the seconds that computing them took."""

@@ -31,6 +31,7 @@ class TraceRequest:
         device: Where the exported model will be verified.
         fake: Whether the weights are fake tensors, as in the preflight of a large model.
         writes: Whether the model writes to its own tensors. No guard works under a tracer, so they are then copied.
+        wide: The paths of the modules that compute in float32 in a file of half precision.
     """
 
     module: nn.Module
@@ -41,6 +42,7 @@ class TraceRequest:
     device: torch.device
     fake: bool = False
     writes: bool = False
+    wide: frozenset[str] = frozenset()
 
     @contextlib.contextmanager
     def portable(self, device: torch.device) -> Iterator[tuple[nn.Module, tuple[Swap, ...]]]:
@@ -48,7 +50,7 @@ class TraceRequest:
         with contextlib.ExitStack() as stack:
             swapped = Replica(self.module, lambda tensor, _: tensor.clone() if self.writes else tensor).module
             swaps = stack.enter_context(portable_layers(swapped, self.settings.swaps))
-            model = precision.placed(swapped, device, self.settings.file_dtype).module
+            model = precision.placed(swapped, device, self.settings.file_dtype, wide=self.wide).module
             within = self.interface.target.owner_name
             swaps += stack.enter_context(merged_adapters(model, self.settings.swaps, within))
             stack.enter_context(precision.default_dtype(self.settings.file_dtype))

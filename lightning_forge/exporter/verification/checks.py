@@ -24,6 +24,11 @@ class LoadedFile:
         """Return the outputs on the CPU, for inputs by the names in `interface`."""
         return self.runtime.run(self.interface, tensors, self.dtype)
 
+    @property
+    def outputs(self) -> list[tuple[str, str]]:
+        """The name of each output, after the target's key."""
+        return [(self.interface.target.key, spec.name) for spec in self.report.outputs]
+
 
 @dataclasses.dataclass(frozen=True)
 class CheckResult:
@@ -32,18 +37,18 @@ class CheckResult:
     Attributes:
         failures: Why the files may not be published, in whole sentences.
         metrics: Each metric's value for the model and for the files.
-        has_limits: Whether the check decides how much accuracy a quantized file may lose.
+        decided: The outputs of which the check decides how much accuracy they may lose, each after its target's key.
     """
 
     failures: tuple[str, ...] = ()
     metrics: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
-    has_limits: bool = False
+    decided: frozenset[tuple[str, str]] = frozenset()
 
     def __or__(self, other: "CheckResult") -> "CheckResult":
         return CheckResult(
             self.failures + other.failures,
             {**self.metrics, **other.metrics},
-            self.has_limits or other.has_limits,
+            self.decided | other.decided,
         )
 
 

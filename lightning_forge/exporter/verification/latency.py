@@ -1,14 +1,16 @@
-"""Timing a call that has already been warmed up."""
+"""Timing calls that have already been warmed up."""
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 
 _MAX_CALLS = 5
 _BUDGET_MS = 200
+_ROUNDS = range(3, 26)
+_TURNS_SECONDS = 1
 
 
 def median_latency(call: Callable[[], T], seconds: Callable[[], float] | None = None) -> tuple[T, float]:
@@ -23,3 +25,11 @@ def median_latency(call: Callable[[], T], seconds: Callable[[], float] | None = 
         results = [*results, call()][:1]
         times.append((seconds() if seconds else time.perf_counter() - start) * 1000)
     return results[0], statistics.median(times)
+
+
+def in_turns(sides: Sequence[Callable[[], float]]) -> list[float]:
+    """Return the median of the seconds that each side reports, in milliseconds. A slow moment touches them all."""
+    rounds: list[list[float]] = []
+    while len(rounds) < _ROUNDS[0] or (len(rounds) < _ROUNDS[-1] and sum(map(sum, rounds)) < _TURNS_SECONDS):
+        rounds.append([side() for side in sides])
+    return [1000 * statistics.median(times) for times in zip(*rounds, strict=True)]

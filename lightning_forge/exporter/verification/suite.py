@@ -42,7 +42,7 @@ class TestSuite:
         cases: The example, real batches, and inputs of other values and sizes.
         edge_cases: Inputs with edge values.
         repeated: The case that is run twice, and timed.
-        real_inputs: Every batch that is real data, whole: from the run, or else the example and `check_inputs`.
+        real_inputs: Every batch that is known to be real data, whole. There may be none.
         trace_inputs: The inputs to trace with, in which no dynamic axis has size 1.
         notes: What making the cases showed, for the report of a file that passes them.
     """
@@ -109,13 +109,13 @@ def build_suite(
 
     fast_path.check(reference, interface, [*cases, *edge_cases])
     _note_axes(inferred)
-    real = [call for call in calls[0 if examples.captured or not examples.real else 1 :] if _fits(maker, call)]
+    real = [call for call in examples.data if _fits(maker, call) and not _is_placeholder(call)]
     if not is_explicit and not any(axis == 0 for _, axis in maker.axes.names) and maker.axes.batch is None:
         notes.warn(
             f"{interface.target} runs at no other batch size than the example's{cause}, so the file's is fixed. "
             "Pass `dynamic=False` if that is intended."
         )
-    return TestSuite(maker, tuple(cases), edge_cases, repeated, tuple(real or calls[:1]), trace_case.tensors, latency)
+    return TestSuite(maker, tuple(cases), edge_cases, repeated, tuple(real), trace_case.tensors, latency)
 
 
 def _example(reference: ReferenceModel, interface: Interface) -> TestCase:
@@ -130,6 +130,13 @@ def _example(reference: ReferenceModel, interface: Interface) -> TestCase:
     if any(tensor is not interface.tensors[name] for name, tensor in tensors.items()):
         notes.note("The example's values are placeholders, so random ones were used instead.")
     return case
+
+
+def _is_placeholder(tensors: Tensors) -> bool:
+    """Whether a call is constant, as `torch.zeros` is, or holds what `torch.empty` has left."""
+    cleaned = synthetic.without_garbage(tensors, torch.Generator(), strict=False)
+    is_constant = all(not tensor.numel() or bool((tensor == tensor.flatten()[0]).all()) for tensor in tensors.values())
+    return is_constant or any(tensor is not tensors[name] for name, tensor in cleaned.items())
 
 
 def _required(reference: ReferenceModel, interface: Interface, label: str, tensors: Tensors) -> TestCase:

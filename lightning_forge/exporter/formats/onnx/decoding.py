@@ -81,20 +81,23 @@ def _attention(
     **options: Any,
 ) -> Any:
     """The query heads that share a key become further rows of one product. All layers share the work on the mask."""
-    is_plain = query.ndim == key.ndim == value.ndim == 4 and not dropout_p and not is_causal
+    is_plain = query.ndim == key.ndim == value.ndim == 4 and not dropout_p
     if not is_plain or key.shape[1] != value.shape[1] or query.shape[1] % key.shape[1]:
         return stock(query, key, value, attn_mask, dropout_p, is_causal, **options)
     batch, heads, length, size = query.shape
+    if is_causal:
+        attn_mask = torch.arange(length, device=key.device)[:, None] >= torch.arange(key.shape[2], device=key.device)
     groups = heads // key.shape[1]
     scale = size**-0.5 if options.get("scale") is None else options["scale"]
     grouped = query.reshape(batch, key.shape[1], groups * length, size) if groups > 1 else query
     scores = (grouped * scale) @ key.transpose(2, 3)
     if attn_mask is not None:
+        attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
         bias = attn_mask if attn_mask.is_floating_point() else torch.where(attn_mask, 0, -math.inf).to(query.dtype)
         sees = (attn_mask != -math.inf if attn_mask.is_floating_point() else attn_mask).any(-1, keepdim=True)
         bias = torch.where(sees, bias, 0)  # a query whose keys are all masked gives zeros, not NaN
         if groups > 1:
-            bias = bias[(None,) * (4 - bias.ndim)].expand(-1, -1, length, -1)
+            bias = bias.expand(-1, -1, length, -1)
             is_per_head = bias.shape[1] > 1
             bias = bias.unflatten(1, (-1, groups)).flatten(2, 3) if is_per_head else torch.cat([bias] * groups, 2)
         scores = scores + bias

@@ -18,11 +18,12 @@ from lightning_forge.exporter.tracing.base import TraceRequest
 def translate(program: ExportedProgram, request: TraceRequest) -> ir.Model:
     """Return the optimized model, or raise `ExportError` with the model's line. This modifies `program`."""
     target, opset = request.interface.target, request.settings.opset
+    is_tuned = request.settings.generate or request.settings.optimize
     try:
-        model = to_onnx(program, opset, for_decoding=request.settings.generate).model
+        model = to_onnx(program, opset, own_attention=is_tuned).model
         if not request.fake:
             optimizer.optimize(model)
-        if request.settings.generate:
+        if is_tuned:
             decoding.expose_norms(model)
     except Exception as error:
         advice = "Replace that layer with `swaps=`, or export to .pt2" + (", or leave `opset` out" if opset else "")
@@ -39,16 +40,16 @@ def translate(program: ExportedProgram, request: TraceRequest) -> ir.Model:
 
 
 def to_onnx(
-    program: ExportedProgram, opset: int | None = None, *, for_decoding: bool = False
+    program: ExportedProgram, opset: int | None = None, *, own_attention: bool = False
 ) -> torch.onnx.ONNXProgram:
     """Run torch's ONNX exporter with our decompositions, and without its optimizer. This modifies `program`."""
     for module in torch_export.graphs_of(program):
         for node in module.graph.find_nodes(op="call_function", target=torch.sym_sqrt):  # which has no translation
             node.target, node.args = operator.pow, (node.args[0], 0.5)
         module.recompile()
-    if for_decoding:
+    if own_attention:
         decoding.share_heads(program.graph_module)
-    table = decoding.decomposition_table if for_decoding else operators.decomposition_table
+    table = decoding.decomposition_table if own_attention else operators.decomposition_table
     with _torch.one_onnx_registry(), _torch.onnx_decompositions(table):
         translated = torch.onnx.export(program, opset_version=opset, optimize=False, verbose=False)
     assert translated is not None

@@ -11,7 +11,7 @@ from torch import nn
 from lightning_forge.common import trees
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import devices, diagnostics, notes
+from lightning_forge.exporter import compare, devices, diagnostics, notes
 from lightning_forge.exporter.calls import Call, Observed, positional_parameters
 from lightning_forge.exporter.inputs.capture import forms, processing
 from lightning_forge.exporter.inputs.capture.labels import without_labels
@@ -24,6 +24,7 @@ from lightning_forge.exporter.model.reference import ExampleError, ReferenceMode
 from lightning_forge.exporter.model.targets import Target, resolve_targets
 from lightning_forge.exporter.settings import ExportSettings
 
+_ENOUGH_ROWS = 32  # of evaluation, to do without those of training
 _GIVE_INPUTS = "Give an example call with `inputs=`, or set the module's `example_input_array`."
 
 
@@ -62,7 +63,9 @@ def observe(reference: ReferenceModel, settings: ExportSettings, inputs: object,
     module = steps.evaluated_model(is_chosen=inputs is not None)
     evaluated = dataclasses.replace(reference, module=module)
     with evaluated.ready() if module is not reference.module else contextlib.nullcontext():
-        observed = {target.key: _observed(evaluated, steps, target, samples, inputs) for target, samples in found}
+        observed = {
+            target.key: _observed(evaluated, steps, target, samples, inputs, settings) for target, samples in found
+        }
     return Observation(module, settings, observed)
 
 
@@ -141,7 +144,12 @@ def _borrowed_batches(step: str, samples: Sequence[Sample]) -> list[list[Sample]
 
 
 def _observed(
-    reference: ReferenceModel, steps: _Steps, target: Target, samples: list[Sample], inputs: object
+    reference: ReferenceModel,
+    steps: _Steps,
+    target: Target,
+    samples: list[Sample],
+    inputs: object,
+    settings: ExportSettings,
 ) -> Observed:
     where, is_needed = MethodPath.of(target), not has_example(reference.module, inputs)
     is_evaluation = bool(samples) and samples[0].step != TRAINING
@@ -152,17 +160,20 @@ def _observed(
             "the method that `validation_step` calls, or leave `validate` out."
         )
     calls = [call for sample in samples for call in sample.calls_of(where)]
+    data = calls or (_equivalent_calls(reference, steps, target) if settings.quantize else [])
     if not calls and is_needed:
         samples, calls = _guessed_calls(reference, steps, target)
     if not calls:
-        return Observed()
+        return Observed(data=data)
     if not target.key and (is_needed or is_evaluation):  # a submodule that the user names is known to be only a part
         processing.note_preprocessing(target, samples[0], calls[0])
         _note_prediction(steps, target)
     recorded = [sample for sample in steps.run.samples if sample.step == TRAINING and is_evaluation]
     others = [call for sample in recorded for call in sample.calls_of(where)]
+    rows = sum(len(tensor) for call in data for tensor in list(call.tensors().values())[:1] if tensor.ndim)
+    data = data if rows >= _ENOUGH_ROWS else [*data, *others]
     if not is_needed and (inputs is not None or not is_evaluation):  # the user's example decides the form
-        return Observed(others=[*calls, *others])
+        return Observed(others=[*calls, *others], data=data)
     first, *rest = (Interface(target, call) for call in calls)
     varying = frozenset(name for other in rest for name in forms.differences(first, other))
     try:
@@ -173,7 +184,7 @@ def _observed(
             raise
         calls = forms.in_one_form(reference, target, without_labels(reference, target, plainest))
         notes.warn(f"The file has the form of the call with the fewest arguments in `training_step`. {error}")
-    return Observed(calls, is_evaluation, others, varying)
+    return Observed(calls, is_evaluation, others, varying, data)
 
 
 def _note_prediction(steps: _Steps, target: Target) -> None:
@@ -296,6 +307,31 @@ def _guessed_calls(reference: ReferenceModel, steps: _Steps, target: Target) -> 
         raise ExportError(f"There is no example call of {target} to trace. {_GIVE_INPUTS}")
     cause = "".join(f" It raised {error}." for error in reference.errors[first_error:][:1])
     raise StepError(f"The steps never call {target}, and it accepts nothing found in a batch.{cause} {_GIVE_INPUTS}")
+
+
+def _equivalent_calls(reference: ReferenceModel, steps: _Steps, target: Target) -> list[Call]:
+    """Return calls of a target that no step calls, which give some part of the model just what a step gave it."""
+
+    def is_equivalent(call: Call, sample: Sample) -> bool:
+        replica, made = reference.replica(), list[tuple[MethodPath, Call]]()
+        for where, owner in methods_of(replica.module, ()).items():
+            if sample.calls_of(where):
+                CallRecorder({where: owner}, lambda *found: made.append(found)).start()
+        reference.attempt(interface := Interface(target, call), interface.tensors, replica)
+        pairs = [(own.tensors(), other.tensors()) for where, own in made for other in sample.calls_of(where)]
+        return any(
+            own and compare.agree({str(path): x.cpu() for path, x in own.items()}, [*other.values()], 1e-2)
+            for own, other in pairs
+        )
+
+    for step in (VALIDATION, TRAINING):
+        samples = steps[step]
+        unhooked = [dataclasses.replace(x, batch=x.loaded or Call((None,)), calls=[]) for x in samples]
+        for options in ([_candidate_calls(x, target) for x in each] for each in (samples, unhooked)):
+            for origin, call in options[0].items() if options else ():
+                if is_equivalent(call, samples[0]):
+                    return [candidates[origin] for candidates in options if origin in candidates]
+    return []
 
 
 def _candidate_calls(sample: Sample, target: Target) -> dict[str, Call]:
