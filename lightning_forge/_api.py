@@ -19,6 +19,7 @@ from lightning_forge.errors import CompileError, ExportError, ForgeError, ForgeW
 from lightning_forge.exporter import (
     ExportedModel,
     ExportReport,
+    FormReport,
     Swap,
     TensorSpec,
     export_model,
@@ -52,6 +53,7 @@ __all__ = [
     "ForgeModelParallelStrategy",
     "ForgeStrategyMixin",
     "ForgeWarning",
+    "FormReport",
     "MaterializeError",
     "MetaInit",
     "MetaInitReport",

@@ -64,7 +64,7 @@ def report_of(path: str) -> ExportReport | None:
 def with_settings_of(report: ExportReport, saved: Arguments, module: nn.Module, script: str | None) -> Arguments:
     """Return a callback's arguments for verifying one file, with those in its report in their place."""
     found: Arguments = saved | {"path": (report.path,), "submodules": None, "dtype": None, "dynamic": "auto"}
-    found |= {"quantize": "int8" if report.quantization else None}
+    found |= {"quantize": report.quantization.partition(",")[0] or None}
     stored = in_script(dict(report.settings), script)
     part = stored.pop("part", None)
     for name, value in stored.items():

@@ -12,7 +12,7 @@ from lightning_forge.exporter.pipeline.load import ExportedModel, load_export
 from lightning_forge.exporter.pipeline.preflight import Preflight, check_destination, check_packages, run_preflight
 from lightning_forge.exporter.pipeline.request import ExportRequest
 from lightning_forge.exporter.pipeline.verify import run_verify
-from lightning_forge.exporter.report import ExportReport, TensorSpec
+from lightning_forge.exporter.report import ExportReport, FormReport, TensorSpec
 from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.swaps import Swap, portable_layers, register_swap
 from lightning_forge.exporter.verification.checks import Check, CheckResult, LoadedFile
@@ -24,6 +24,7 @@ __all__ = [
     "ExportRequest",
     "ExportSettings",
     "ExportedModel",
+    "FormReport",
     "LoadedFile",
     "Preflight",
     "Run",

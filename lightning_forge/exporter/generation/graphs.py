@@ -29,7 +29,8 @@ from lightning_forge.exporter.verification.suite import TestSuite
 ENCODER = "encoder"
 # The operator with which a file writes its cache in place, and what it cannot do.
 IN_PLACE, IN_PLACE_LIMIT = "GroupQueryAttention", "a batch of 1 for several new tokens after a cache"
-BATCH, NEW, CACHED, TOTAL, SOURCE = "batch", "sequence", "past_sequence", "total_sequence", "source_sequence"
+# transformers.js finds the batch axis of the cache by its name.
+BATCH, NEW, CACHED, TOTAL, SOURCE = "batch_size", "sequence", "past_sequence", "total_sequence", "source_sequence"
 
 # No two are equal and none is 1, so that a tracer takes no axis for another or for one that broadcasts.
 _TRACE_SIZES = {BATCH: 2, NEW: 3, CACHED: 4, SOURCE: 5}

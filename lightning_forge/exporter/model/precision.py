@@ -38,8 +38,8 @@ def placed(
 ) -> Replica:
     """Return a replica on `device`, and in `dtype` if one is given. Only the tensors that change take memory.
 
-    A tensor attribute on the CPU stays there, as under `module.to(device)`, and one on an accelerator moves. The modules
-    at the paths `wide` compute in float32, and their children in `dtype`.
+    A tensor attribute on the CPU stays there, as under `module.to(device)`, and one on an accelerator moves. The
+    modules at the paths `wide` compute in float32, and their children in `dtype`.
     """
     current = main_dtype(module)
     norms = _norms(module) if wide_norms and dtype in HALF else []

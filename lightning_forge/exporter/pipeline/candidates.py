@@ -52,7 +52,7 @@ class FloatFile:
         with contextlib.ExitStack() as session:
             file = loaded(draft, session)
             if is_decoder:  # whose own check judges it
-                calibration, held_out = real, []
+                calibration, held_out = real, list[Tensors]()
             elif self.has_data:
                 calibration, held_out = _split(file, suite.axes, real)
             else:

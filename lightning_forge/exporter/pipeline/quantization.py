@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -63,7 +64,7 @@ def quantized(drafts: list[Draft], module: nn.Module, checks: Sequence[Check], *
                 continue
             if dry_run:
                 return drafts
-            if not is_auto and not trial.result.failures and not trial.wider:
+            if not is_auto and not trial.result.failures and (form == INT4 or not trial.wider):
                 break
     in_float = _Trial("float", drafts, CheckResult(metrics=drafts[0].report.metrics))
     if not (passed := [trial for trial in trials if not trial.result.failures]) and not is_auto:
@@ -95,7 +96,7 @@ def _forms(sources: list[FloatFile], wanted: str | None, *, is_decoder: bool, dr
             raise ExportError(f"{sources[0].draft.report.path} was not written: int4 needs real data. {_GIVE_DATA}")
         return []
     if wanted == "int4":
-        return [INT4] * any(layer.kind == "linear" for layer in layers)
+        return [*[INT4] * any(layer.kind == "linear" for layer in layers), BLOCKS]
     in_convolutions = sum(layer.size for layer in layers if layer.kind == "convolution" and not layer.is_last)
     forms: list[Form] = [DYNAMIC] * (has_data and any(layer.kind in ("linear", "stack") for layer in layers))
     if is_decoder and wanted == "int8":
@@ -135,34 +136,30 @@ def _wider_layers(sources: list[FloatFile], form: Form) -> Iterator[list[Layer]]
 
 
 def _cpu_ms(sources: list[FloatFile], trials: list[_Trial]) -> list[float]:
+    """Time the files of each trial on the calls that matter most."""
+
+    def seconds(files: list[Any]) -> float:
+        return float(sum(file.cpu_seconds(source.timed) for file, source in zip(files, sources, strict=True)))
+
     with contextlib.ExitStack() as stack:
-        calls = [
-            [
-                functools.partial(loaded(x, stack).runtime.cpu_seconds, source.timed)
-                for x, source in zip(trial.drafts, sources, strict=True)
-            ]  # type: ignore[attr-defined]
-            for trial in trials
-        ]
-        return in_turns([lambda own=own: sum(call() for call in own) for own in calls])  # type: ignore[misc]
+        sides = [[loaded(draft, stack).runtime for draft in trial.drafts] for trial in trials]
+        return in_turns([functools.partial(seconds, files) for files in sides])
 
 
 def _remarks(sources: list[FloatFile], best: _Trial, time_ratio: float) -> dict[str, bool]:
     """What the report says about the choice, and whether each is a warning."""
     first, said = sources[0].draft, dict[str, bool]()
-    is_decoder = first.traced.request.settings.generate
+    settings, path, is_float = first.traced.request.settings, first.report.path, best.name == "float"
     if not any(source.has_data for source in sources) and any(source.layers for source in sources):
-        outcome = (
-            "stays in float" if best.name == "float" else f"is {best.name}, and its accuracy on real data is not known"
-        )
-        said[f"With too little real data, {first.report.path} {outcome}. {_GIVE_DATA}"] = (
-            not is_decoder or best.name == "float"
-        )
+        outcome = "stays in float" if is_float else f"is {best.name}, and its accuracy on real data is not known"
+        said[f"With too little real data, {path} {outcome}. {_GIVE_DATA}"] = is_float or not settings.generate
     elif time_ratio > 1:
-        said[f"{first.report.path} is not faster in {best.name[:4]} than in float on this CPU."] = True
+        said[f"{path} is not faster in {best.name[:4]} than in float on this CPU."] = True
+    if settings.quantize == "int4" and best.name != INT4:
+        said[f"{path} is in 8 bits, as no form with 4 held the limits."] = True
     if best.name != "float":
-        said[
-            f"The float file matched the model to {max(first.report.errors.values()):.1e} on {first.report.device}."
-        ] = False
+        error = max(first.report.errors.values())
+        said[f"The float file matched the model to {error:.1e} on {first.report.device}."] = False
     if best.wider:
         names = [name for source in sources for name in source.names(best.wider)]
         said[f"Kept in {'8 bits' if best.name == INT4 else 'float'} to meet the limits: {listing(names, 8)}."] = False

@@ -56,18 +56,18 @@ def run_verify(request: ExportRequest) -> list[ExportReport]:
     with notes.collected() as of_all_files, subject_of(request) as subject, contextlib.ExitStack() as stack:
         plan = generation.plan_generation(subject) if request.settings.generate else None
         suites = {suite.interface.target.key: suite for suite in plan.suites} if plan else {}
+        checks = [*([plan.check] if plan else []), *request.checks]
         reports, said = [], of_all_files
         for path in request.paths:
             keys = suites or [target.key for target in subject.targets]
             results = [_verify_file(subject, path_for(path, key), key, suites.get(key), stack) for key in keys]
             with notes.collected() as of_check:
-                result = run_checks([plan.check] if plan else [], subject.finished, [file for file, _ in results])
+                result = run_checks(checks, subject.finished, [file for file, _ in results])
             for file, own in results:
                 failures = (*(() if result.decided >= {*file.outputs} else file.report.failures), *result.failures)
                 found = of_all_files | own | of_check
-                reports.append(
-                    dataclasses.replace(file.report, passed=not failures, failures=failures, notes=found.for_report())
-                )
+                facts = {"failures": failures, "metrics": dict(result.metrics), "notes": found.for_report()}
+                reports.append(dataclasses.replace(file.report, passed=not failures, **facts))  # type: ignore[arg-type]
                 said |= found
     said.issue_warnings()
     return reports

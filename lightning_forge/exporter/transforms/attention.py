@@ -95,7 +95,8 @@ def _match(softmax: ir.Node) -> Attention | None:
     (query, of_query), (key, of_key) = map(_unscaled, operands(scores, "MatMul"))
     is_transposed = attribute(key, "perm") != (0, 1, 3, 2)
     key, of_plain_key = (key, 1.0) if is_transposed else _unscaled(operands(key, "Transpose")[0])
-    key, value, output = _unrepeated(key), _unrepeated(product.inputs[1]), product.outputs[0]
+    output = product.outputs[0]
+    key, value = _unrepeated(key), _unrepeated(operands(output, "MatMul")[1])
     if any(len(sizes(each)) != 4 or not isinstance(sizes(each)[1], int) for each in (query, key, value)):
         return None
     # The heads that share a key may have been made further rows of one head.

@@ -18,9 +18,9 @@ def operands(value: ir.Value | None, *operators: str) -> list[Any]:
     return list(node.inputs) if node is not None and node.op_type in operators else []
 
 
-def attribute(value: ir.Value, name: str, default: Any = None) -> Any:
+def attribute(value: ir.Value | None, name: str, default: Any = None) -> Any:
     """Return an attribute of the node that computes `value`."""
-    node = value.producer()
+    node = None if value is None else value.producer()
     found = default if node is None or name not in node.attributes else node.attributes[name].value
     return tuple(found) if isinstance(found, list) else found
 
@@ -37,9 +37,10 @@ def scalar(value: ir.Value) -> float | None:
     return None if data is None else data.item()
 
 
-def sizes(value: ir.Value) -> list[Any]:
+def sizes(value: ir.Value | None) -> list[Any]:
     """Return the size of each axis as a number or a name. A value of unknown rank has none."""
-    return [size if isinstance(size, int) else size.value or object() for size in value.shape or ()]
+    shape = () if value is None else value.shape or ()
+    return [size if isinstance(size, int) else size.value or object() for size in shape]
 
 
 def ancestors(values: Iterable[ir.Value | None], passes_through: Callable[[ir.Node], bool]) -> set[ir.Node]:

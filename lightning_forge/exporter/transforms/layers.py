@@ -77,7 +77,7 @@ def _kind(node: ir.Node, index: int, rank: int, is_flipped: bool) -> Kind:
     output = node.outputs[0]
     is_plain = [attribute(output, *default) for default in (("alpha", 1), ("beta", 1), ("transA", 0))] == [1, 1, 0]
     if node.op_type in ("MatMul", "Gemm") and index == 1 and is_plain:
-        return "linear" if rank == 2 else "stack" if len(sizes(node.inputs[0])) > 1 else "other"  # type: ignore[arg-type]
+        return "linear" if rank == 2 else "stack" if len(sizes(node.inputs[0])) > 1 else "other"
     if node.op_type == "Gather" and rank == 2 and not is_flipped and not attribute(output, "axis"):
         return "table"
     return "convolution" if node.op_type == "Conv" else "other"
@@ -104,11 +104,11 @@ def measure(file: str, layers: Sequence[Layer], feeds: Sequence[Feed]) -> dict[L
         x, y = nodes[layer.node].input[0], nodes[layer.node].output[0]
         squares = add("Mul", x, x)
         if layer.kind == "convolution":
-            powers = add("GlobalAveragePool", squares)
+            means = add("GlobalAveragePool", squares)
         else:  # as an `Einsum`, since `ReduceMean` takes its axes differently in each opset
             rows = add("Einsum", add("Flatten", squares, axis=-1), equation="ij->j")
-            powers = add("Div", rows, add("Cast", add("Size", x), to=onnx.TensorProto.FLOAT))
-        wanted[layer] = add("ReduceMin", x), add("ReduceMax", x), powers, add("ReduceMean", add("Mul", y, y))
+            means = add("Div", rows, add("Cast", add("Size", x), to=onnx.TensorProto.FLOAT))
+        wanted[layer] = add("ReduceMin", x), add("ReduceMax", x), means, add("ReduceMean", add("Mul", y, y))
     outputs = [name for names in wanted.values() for name in names]
     results = run_with(model, file, outputs, feeds)
     found = {}
@@ -118,9 +118,8 @@ def measure(file: str, layers: Sequence[Layer], feeds: Sequence[Feed]) -> dict[L
             channels = np.concatenate([each.reshape(len(each), -1) for each in powers]).mean(0)
         else:
             channels = np.mean(powers, 0) * len(powers[0])
-        found[layer] = Activations(
-            float(max(np.max(high), 0) - min(np.min(low), 0)), channels, float(np.mean([x.item() for x in output]))
-        )
+        extent = float(max(np.max(high), 0) - min(np.min(low), 0))
+        found[layer] = Activations(extent, channels, float(np.mean([x.item() for x in output])))
     return found
 
 

@@ -139,19 +139,15 @@ def _columns(layer: Layer, weight: Array) -> tuple[Array, Array]:
 
 def _inner_axes(layer: Layer, weight: Array) -> int | tuple[int, ...]:
     """The axes within one output channel."""
-    return (
-        -2
-        if layer.kind == "stack"
-        else -1
-        if layer.kind == "other" and weight.ndim < 4
-        else tuple(range(1, weight.ndim))
-    )
+    if layer.kind == "stack":
+        return -2
+    return -1 if layer.kind == "other" and weight.ndim < 4 else tuple(range(1, weight.ndim))
 
 
 def _product_by_rows(op: Editor, x: ir.Value | None, values: ir.Value, scales: ir.Value) -> ir.Value:
     """An integer product for which each row of `x` is scaled by its own peak."""
-    axes = ([[-1]], {}) if op.model.opset_imports[""] >= 18 else ([], {"axes": [-1]})
-    high, low = (op(operator, x, *axes[0], **axes[1]) for operator in ("ReduceMax", "ReduceMin"))
+    is_input = op.model.opset_imports[""] >= 18
+    high, low = (op(name, x, [-1]) if is_input else op(name, x, axes=[-1]) for name in ("ReduceMax", "ReduceMin"))
     peak = op("Max", high, op("Neg", low), np.float32(1e-30))
     step, middle = np.float32(1 / 127), np.uint8(128)
     rows = op("QuantizeLinear", op("Div", x, peak), step, middle)

@@ -63,4 +63,4 @@ def _blocks(rows: Array) -> Array:
 
 def _packed(values: Array) -> Array:
     even = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, values.shape[-1] % 2)])
-    return even[..., ::2] | even[..., 1::2] << 4
+    return np.asarray(even[..., ::2] | even[..., 1::2] << 4)

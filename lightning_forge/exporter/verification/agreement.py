@@ -81,10 +81,10 @@ def _of_floats(want: Tensor, got: Tensor) -> Agreement:
         return Agreement(math.inf)
     has_rows = len(want) >= FEWEST_VALUES
 
-    def mean(values: Tensor, axes: Sequence[int]) -> Tensor:
+    def mean(values: Tensor, axes: list[int]) -> Tensor:
         return values.where(kept, 0).sum(axes, keepdim=True) / kept.sum(axes, keepdim=True).clamp(min=1)
 
-    everything = range(want.ndim)
+    everything = list(range(want.ndim))
     errors, deviations = (want - got).square(), (want - mean(want, [0] if has_rows else everything)).square()
     worst = 0.0
     for axis in everything[1:] if has_rows else [want.ndim - 1]:
@@ -94,13 +94,12 @@ def _of_floats(want: Tensor, got: Tensor) -> Agreement:
         distance = mean(torch.minimum(want, 1 - want), others)
         is_rare = (mean((want - 0.5).abs().gt(0.5).double(), others) == 0) & (distance.square() <= variance)
         if is_rare.any():
-            variance = variance.clamp(min=variance[is_rare].mean() / 4 or deviations[kept].mean()).where(
-                is_rare, variance
-            )
+            floor = variance[is_rare].mean() / 4 or deviations[kept].mean()
+            variance = variance.clamp(min=floor).where(is_rare, variance)
         variance = variance.where(variance > 1e-12 * square, square)  # of a constant
         worst = max(worst, (mean(errors, others) / variance.where(variance > 0, 1)).max().sqrt().item())
-    floor = want[kept].min() if kept.any() else 0.0
-    return Agreement(worst, _changed(want.where(kept, floor)[..., 0], got.where(kept, floor)[..., 0]))
+    lowest = want[kept].min() if kept.any() else 0.0
+    return Agreement(worst, _changed(want.where(kept, lowest)[..., 0], got.where(kept, lowest)[..., 0]))
 
 
 def _changed(want: Tensor, got: Tensor) -> float:

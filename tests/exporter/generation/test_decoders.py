@@ -40,7 +40,7 @@ def test_the_report_names_the_cache_and_what_was_decoded(fitted):
     report, cache = ExportReport.load(fitted.path), [f"{n}.{kind}" for n in (0, 1) for kind in ("key", "value")]
     assert [spec.name for spec in report.inputs[2:]] == [f"past_key_values.{name}" for name in cache]
     assert [spec.name for spec in report.outputs] == ["logits", *(f"present.{name}" for name in cache)]
-    assert (report.inputs[2].shape, report.limits) == (("batch", 2, "past_sequence", 8), ())
+    assert (report.inputs[2].shape, report.limits) == (("batch_size", 2, "past_sequence", 8), ())
     assert any("left-padded" in note and "real prompts" in note and "160 tokens" in note for note in report.notes)
     assert report.side_files == ("genai_config.json",)
 
@@ -82,7 +82,7 @@ def test_onnxruntime_genai_gives_the_models_own_tokens(fitted, padding, monkeypa
 def test_an_existing_file_is_verified_by_decoding(fitted):
     report = verify_export(fitted.module, fitted.path, generate=True)
     assert report.passed
-    assert any("32 of 32 greedy tokens" in note for note in report.notes)
+    assert any("56 of 56 greedy tokens" in note for note in report.notes)
 
 
 def test_a_generate_that_does_more_than_the_graph_is_noticed(fitted, monkeypatch):

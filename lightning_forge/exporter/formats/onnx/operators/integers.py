@@ -36,6 +36,12 @@ def divide(a: Tensor, b: Any, *, rounding_mode: str | None) -> Any:
     return floor if rounding_mode == "floor" else floor + ((floor < 0) & (floor * b != a)).to(floor.dtype)
 
 
+@decomposes(aten.mul.Tensor)
+def times_size(a: Tensor, b: Any) -> Any:
+    """Where the exporter promotes `a`, it picks an overload whose translation takes no dynamic size."""
+    return a.long() * b if isinstance(b, torch.SymInt) and a.dtype == torch.bool else NotImplemented
+
+
 @decomposes(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
 def power(base: Any, exponent: Any) -> Any:
     """`Pow` computes in float64. Square and multiply, for six bits: more overflow any base but 0, 1 and -1."""
