@@ -9,7 +9,8 @@ JOBS ?= 2
 INSTALL = pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --durations 10 $(ARGS)
-BENCHMARKS = meta_init pretrained compile export export_overhead quantization generation aoti sharding resume report
+BENCHMARKS = meta_init pretrained compile export export_overhead quantization encoding generation decoding aoti \
+	sharding resume report
 
 .PHONY: demo test test-fast test-cuda-standin test-deepspeed test-slow test-libraries test-matrix test-oldest \
 	test-wheel coverage lint docs bench gpu clean

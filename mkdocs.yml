@@ -42,7 +42,7 @@ nav:
       - In a Trainer: export-callback.md
       - Inputs and verification: export.md
       - Formats: formats.md
-      - Quantization: quantization.md
+      - Faster ONNX files: quantization.md
       - Generation: generation.md
       - Fused layers: fused-layers.md
   - Strategies: strategies.md

@@ -64,14 +64,13 @@ class Batches(quantization.CalibrationDataReader):
         return next(self.feeds, None)
 
 
-def rows_for(title, model, inputs, labels, folder):
+def rows_for(title, target, model, inputs, labels, folder):
     batches = [{key: value[row : row + ROWS] for key, value in inputs.items()} for row in range(0, len(labels), ROWS)]
     feeds = [{key: value.numpy() for key, value in batch.items()} for batch in batches]
     files = {side: os.path.join(folder, f"{side}.onnx") for side in ("float", "int8", "by hand")}
     export_model(model, files["float"], batches[0])
-    report = export_model(
-        model, files["int8"], batches[0], check_inputs=batches[1:CALIBRATION_BATCHES], quantize="int8"
-    )
+    settings = {"check_inputs": batches[1:CALIBRATION_BATCHES], "quantize": "int8", "optimize": True}
+    report = export_model(model, files["int8"], batches[0], **settings)
     print(report)
     if report.quantization.endswith("static"):
         reader, unsigned = Batches(feeds[:CALIBRATION_BATCHES]), quantization.QuantType.QUInt8
@@ -97,7 +96,7 @@ def rows_for(title, model, inputs, labels, folder):
     size = {side: os.path.getsize(file) / 1e6 for side, file in files.items()}
     return [
         Row(f"{title}: size", "MB", size["int8"], size["float"], "our float file", 0.3),
-        Row.of(f"{title}: latency", "ms", times["int8"], times["float"], "our float file", 0.7),
+        Row.of(f"{title}: latency", "ms", times["int8"], times["float"], "our float file", target),
         Row.of(f"{title}: latency, against the quantizer by hand", "ms", times["int8"], times["by hand"], "by hand"),
         Row(f"{title}: accuracy lost", "points", wrong["int8"] - wrong["float"], target=1),
         Row(f"{title}: accuracy lost by hand", "points", wrong["by hand"] - wrong["float"]),
@@ -106,12 +105,12 @@ def rows_for(title, model, inputs, labels, folder):
 
 def main():
     rows = []
-    for title, build in (("DistilBERT", sentiment), ("ResNet-18", digits)):
+    for title, build, target in (("DistilBERT", sentiment, 0.7), ("ResNet-18", digits, 0.26)):
         torch.manual_seed(0)
         with tempfile.TemporaryDirectory() as folder:
-            rows += rows_for(title, *build(), folder)
+            rows += rows_for(title, target, *build(), folder)
     method = (
-        f'`export_model(quantize="int8")` with its default limit, on {CALIBRATION_BATCHES} batches of {ROWS}. By hand '
+        f'`quantize="int8", optimize=True` with the default limits, on {CALIBRATION_BATCHES} batches of {ROWS}. By hand '
         "is ONNX Runtime's quantizer with its defaults, in the same mode. Latency is the median CPU time of "
         f"{REPEATS} calls on one thread, taken in turns. Accuracy is measured on other batches: for pretrained "
         "DistilBERT (SST-2), 472 sentences whose label follows from their template; for pretrained ResNet-18 with a "

@@ -15,7 +15,9 @@ ORDER = (
     "export",
     "export_overhead",
     "quantization",
+    "encoding",
     "generation",
+    "decoding",
     "aoti",
     "sharding",
 )

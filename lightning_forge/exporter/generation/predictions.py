@@ -42,7 +42,7 @@ class Predictions:
     def failures(self, logits: Tensor, source: str) -> tuple[str, ...]:
         """Note how far `logits` are from these predictions, and return that if it is too far."""
         divergences, changes = self.compare(logits)
-        return _verdict(float(divergences.mean()), changes, source)
+        return _verdict(divergences, changes, source)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,14 +76,16 @@ class RealTexts:
             feed = {}
         divergences, changes = (torch.stack(each, 1) for each in zip(*steps, strict=True))
         is_real = torch.arange(ids.shape[1]) < torch.tensor(list(map(len, self.texts)))[:, None]
-        divergence = max(divergences[is_real].mean(), divergences[::2][is_real[::2]].mean())
-        return _verdict(float(divergence), changes[is_real], "of real text")
+        worse = max(divergences[is_real], divergences[::2][is_real[::2]], key=lambda each: float(each.mean()))
+        return _verdict(worse, changes[is_real], "of real text")
 
 
-def _verdict(divergence: float, changes: Tensor, source: str) -> tuple[str, ...]:
+def _verdict(divergences: Tensor, changes: Tensor, source: str) -> tuple[str, ...]:
+    """A search stops at the first form that passes, so without a margin other text would miss the limit by chance."""
+    mean, margin = float(divergences.mean()), 2 * float(divergences.std(correction=0)) / len(divergences) ** 0.5
     text = (
-        f"At {len(changes)} positions {source}, the mean KL divergence was {divergence:.2g} (limit "
+        f"At {len(changes)} positions {source}, the mean KL divergence was {mean:.2g} +/- {margin:.1g} (limit "
         f"{DIVERGENCE_LIMIT}), and {int(changes.sum())} of the tokens that the model is sure of changed."
     )
     notes.note(text)
-    return () if divergence <= DIVERGENCE_LIMIT and not changes.any() else (text,)
+    return () if mean + margin <= DIVERGENCE_LIMIT and not changes.any() else (text,)

@@ -10,7 +10,7 @@ from onnxscript.rewriter.ort_fusions import skip_normalization
 
 from lightning_forge.exporter.formats.onnx import storage
 from lightning_forge.exporter.transforms.attention import SWAP_HEADS, Attention, find_attention, match_rotation
-from lightning_forge.exporter.transforms.graph import MICROSOFT, Editor, attribute, operands, scalar, sizes
+from lightning_forge.exporter.transforms.graph import MICROSOFT, Editor, attribute, constant, operands, scalar, sizes
 
 # What attention becomes. The first two write a decoder's cache in place. "packed" also keeps padding out of the cache,
 # and so needs no mask, which flash attention could not take.
@@ -56,14 +56,13 @@ class _Fuser:
 
     def fuse_plain(self, found: Attention) -> None:
         op, heads, shared = self._op, sizes(found.query)[1], sizes(found.key)[1]
-        key, value, length = self._plain_key(found), found.value, self._size(found.value, 2)
+        key, value, axis = self._plain_key(found), found.value, 2
         if heads != shared:
             key, value = (op("Gather", each, np.arange(heads) * shared // heads, axis=1) for each in (key, value))
         elif operands(found.value, "Transpose"):  # else they come from a cache, in the layout that is the other choice
-            key, value = self._merged(key, sizes(found.query)[3] * heads), self._merged(value)
-            length = self._size(value, 1)
-        query = self._merged(found.query)
-        inputs = (query, key, value, None, None, self._mask(found, query, length))
+            key, value, axis = self._merged(key, sizes(found.query)[3] * heads), self._merged(value), 1
+        query, key, value, bias = self._without_biases(self._merged(found.query), key, value)
+        inputs = (query, key, value, bias, None, self._mask(found, query, self._size(value, axis)))
         self._finish(found, op("MultiHeadAttention", *inputs, domain=MICROSOFT, num_heads=heads, scale=found.scale))
 
     def fuse_cached(self, layers: list[Attention], *, is_packed: bool) -> bool:
@@ -134,6 +133,15 @@ class _Fuser:
         split = op("Transpose", op("Reshape", merged, [0, 0, *sizes(found.output)[1::2]]), perm=SWAP_HEADS)
         op.replace(found.output, split)
         self._outputs[split] = merged
+
+    def _without_biases(self, *projections: ir.Value) -> list[Any]:
+        """Return the projections before their biases, and those in one vector, which the operator adds as it copies."""
+        sums = [operands(each, "Add") for each in projections]
+        biases = [constant(pair[1]) for pair in sums if pair and sizes(pair[1]) == sizes(pair[0])[2:]]
+        found = [bias for bias in biases if bias is not None and bias.ndim == 1]
+        if len(found) < len(projections):
+            return [*projections, None]
+        return [*(pair[0] for pair in sums), self._op.constant(np.concatenate(found))]
 
     def _plain_key(self, found: Attention) -> ir.Value:
         if not found.is_key_transposed:

@@ -56,7 +56,7 @@ def quantize(
         activation_type=quantization.QuantType.QUInt8,
         use_external_data_format=True,
     )
-    model = ir.load(written)
+    model = ir.external_data.load_to_model(ir.load(written))  # the folder will be gone
     _keep_in_float(model.graph, in_float.keys())
     model.metadata_props.pop("onnx.infer", None)
     return model

@@ -59,8 +59,8 @@ def test_linear_layers_are_quantized_dynamically_and_serve_fresh_inputs():
 
 
 def test_convolutions_are_quantized_statically_from_the_real_batches():
-    layers = [nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU()]
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+    layers = [nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 256, 3), nn.ReLU()]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 10))
     batches = [torch.randn(8, 3, 12, 12) * 20 for _ in range(8)]
     report = export_model(model, "m.onnx", batches[0], check_inputs=batches[1:], quantize="int8")
     assert (report.quantization, "DequantizeLinear" in operators("m.onnx")) == ("int8, static", True)
