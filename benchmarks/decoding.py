@@ -27,10 +27,10 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMS = {"float": "fp32", "int8": "int8", "int4": "int4"}  # and the builder's names for them
 LENGTHS, NEW, ROUNDS, JUDGED = (1024, 4096), 8, 15, 256
 METHOD = (
-    "SmolLM2-135M with `generate=True, optimize=True`, beside onnxruntime-genai's model builder with its defaults, both "
-    f"in onnxruntime-genai on one thread. A token's CPU time is the median of {ROUNDS} rounds of {NEW} tokens, taken in "
-    "turns. The exports get 8 passages of 64 tokens from Python's manual. KL is the mean divergence from the model "
-    f"over {JUDGED} tokens of another passage. Each export ran once, in a fresh process."
+    "SmolLM2-135M with `generate=True, optimize=True`, beside onnxruntime-genai's model builder with its defaults, "
+    f"both in onnxruntime-genai on one thread. A token's CPU time is the median of {ROUNDS} rounds of {NEW} tokens, "
+    "taken in turns. The exports get 8 passages of 64 tokens from Python's manual. KL is the mean divergence "
+    f"from the model over {JUDGED} tokens of another passage. Each export ran once, in a fresh process."
 )
 
 

@@ -110,7 +110,7 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             rows += rows_for(title, target, *build(), folder)
     method = (
-        f'`quantize="int8", optimize=True` with the default limits, on {CALIBRATION_BATCHES} batches of {ROWS}. By hand '
+        f'`quantize="int8", optimize=True` with default limits, on {CALIBRATION_BATCHES} batches of {ROWS}. By hand '
         "is ONNX Runtime's quantizer with its defaults, in the same mode. Latency is the median CPU time of "
         f"{REPEATS} calls on one thread, taken in turns. Accuracy is measured on other batches: for pretrained "
         "DistilBERT (SST-2), 472 sentences whose label follows from their template; for pretrained ResNet-18 with a "

@@ -3,6 +3,7 @@
 from lightning_forge import _startup  # noqa: F401  (before anything else imports Lightning)
 from lightning_forge.callbacks.compile import Compile
 from lightning_forge.callbacks.export.callback import Export
+from lightning_forge.callbacks.export.scoring import validate_export
 from lightning_forge.callbacks.meta_init import MetaInit
 from lightning_forge.compiler import (
     CompileEvent,
@@ -75,5 +76,6 @@ __all__ = [
     "portable_layers",
     "register_swap",
     "to_uncompiled",
+    "validate_export",
     "verify_export",
 ]

@@ -14,6 +14,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 import pytorch_lightning
+import torch
 from lightning_utilities.core.overrides import is_overridden
 
 from lightning_forge.common.methods import Interceptor
@@ -87,10 +88,29 @@ def whole_validation_loaders(trainer: Any) -> Any:
     return trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
 
 
-def attach_data(trainer: Any, module: Any, datamodule: Any) -> None:
+def data_holders(trainer: Any) -> list[Any]:
+    """Return the data module, and the loaders that `fit` was given."""
+    loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop)
+    return [trainer.datamodule, *(loop._data_source.instance for loop in loops if not loop._data_source.is_module())]
+
+
+def namespace_of(owner: object) -> Any:
+    """Return the Lightning package of a module or data module, or None for anything else."""
+    return next((x for x in _NAMESPACES if isinstance(owner, x.LightningModule | x.LightningDataModule)), None)
+
+
+def idle_trainer(lightning: Any, device: torch.device, **arguments: Any) -> Any:
+    """Return a Trainer that is not meant to run. It has a class of its own, on which its epoch and step can be set."""
+    off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    place = {"accelerator": device.type, "devices": [device.index or 0] if device.type == "cuda" else 1}
+    with quiet():
+        return type("Trainer", (lightning.Trainer,), {})(**arguments | off | place)
+
+
+def attach_data(trainer: Any, module: Any, datamodule: Any, validation_loaders: Any = None) -> None:
     """Give a Trainer the model and the loaders of a fit that it does not run. No loader is made yet."""
     trainer.strategy.connect(module)
-    trainer._data_connector.attach_data(module, datamodule=datamodule)
+    trainer._data_connector.attach_data(module, val_dataloaders=validation_loaders, datamodule=datamodule)
 
 
 def folder_of_run(trainer: Any) -> str:

@@ -11,7 +11,6 @@ from typing import Any
 from torch import nn
 
 from lightning_forge.callbacks.export.record import RunRecord
-from lightning_forge.callbacks.export.task import DEFAULT_FILE
 from lightning_forge.cli import run_folder, tasks
 from lightning_forge.cli.load_model import SavedRun
 from lightning_forge.cli.outcome import Outcome
@@ -22,15 +21,18 @@ from lightning_forge.common.arguments import as_tuple
 from lightning_forge.common.files import absolute, name_of
 from lightning_forge.errors import ForgeError
 from lightning_forge.exporter import (
+    DEFAULT_FILE,
     ExportReport,
     check_destination,
     check_nothing_is_lost,
     check_packages,
     check_paths,
+    existing_file,
     format_of,
     output_paths,
     run_export,
     run_verify,
+    short_name,
 )
 
 _LOG = logging.getLogger(__name__)
@@ -50,13 +52,13 @@ def run(
     """Export, or verify. `locations` are the positional arguments, and `given` the settings among the options."""
     with _as_forge_error():
         files = [] if command == "export" else list(filter(_is_exported_file, locations))
-        path = [*files, *as_tuple(path)] if files else path
+        path = [*map(existing_file, files), *as_tuple(path)] if files else path
         folder, named_checkpoint = _run_folder([item for item in locations if item not in files])
         checkpoint = checkpoint or named_checkpoint
         if config is None and folder is not None and named_checkpoint is None:
             config = run_folder.config_in(folder)
         elif config is None and (files or named_checkpoint):
-            folder = folder or run_folder.run_of(files[0])
+            folder = folder or run_folder.run_of(existing_file(files[0]))
             config = _related_config(folder, checkpoint if model else None)
         work = _Command(folder, config, checkpoint, {"model": model, "data": data}, given)
         callbacks = work.callbacks(path)
@@ -90,7 +92,7 @@ class _Command:
         """Return the arguments of the run's `Export` callbacks, from its config or else from its record."""
         folder = posixpath.dirname(self._default)
         recorded = [
-            each | {"path": [posixpath.join(folder, name_of(name)) for name in each["path"] or ()]}
+            each | {"path": [posixpath.join(folder, short_name(name)) for name in each["path"] or ()]}
             for each in in_script(self._record.exports, self._script)
         ]
         if path is not None:  # a file in a format that the run never wrote is an export of its own
@@ -134,7 +136,8 @@ class _Command:
             for path in each["path"]:
                 with _as_forge_error():
                     settings = tasks.task_of(each | {"path": (path,), "lost": ()}, self._given).settings
-                for file in (path,) if tasks.report_of(path) else output_paths([path], settings):
+                whole = existing_file(path)
+                for file in (whole,) if tasks.report_of(whole) else output_paths([path], settings):
                     if not exists(file):
                         raise ForgeError(f"There is no file {file}. Give the path of the exported file.")
                     if (report := tasks.report_of(file)) or (each | {"path": (path,)}, None) not in files:
@@ -200,7 +203,9 @@ def _is_path(checkpoint: str | None) -> bool:
 
 
 def _is_exported_file(location: str) -> bool:
-    return not location.endswith((".ckpt", ".yaml", ".yml")) and not run_folder.is_folder(location)
+    if run_folder.is_folder(location):  # a run's folder may hold a model too, but no README of ours
+        return (report := tasks.report_of(existing_file(location))) is not None and "README.md" in report.side_files
+    return not location.endswith((".ckpt", ".yaml", ".yml"))
 
 
 def _run_folder(locations: list[str]) -> tuple[str | None, str | None]:

@@ -14,7 +14,7 @@ import pytorch_lightning
 import torch
 from torch import nn
 
-from lightning_forge.callbacks._lightning import attach_data, overrides, quiet
+from lightning_forge.callbacks._lightning import attach_data, idle_trainer, namespace_of, overrides
 from lightning_forge.callbacks.export.construction import fingerprint
 from lightning_forge.callbacks.export.record import TRAINER_ARGUMENTS, RunRecord
 from lightning_forge.callbacks.export.sampling import Sampler
@@ -85,7 +85,7 @@ class SavedRun:
         """
         source = provenance(self.checkpoint)
         run = Run(device=_device())
-        sampler, problem = self._sampled(task, module) if _namespace(module) else (None, None)
+        sampler, problem = self._sampled(task, module) if namespace_of(module) else (None, None)
         if sampler is not None:
             run = self._at(progress_in(source), sampler.run(_device(), has_ended=True), is_last=is_last)
         else:
@@ -162,7 +162,7 @@ class SavedRun:
         module = self._construct("model", self._class("model", nn.Module), build)
         if overrides(module, "setup"):
             self._set_up(module)
-        if _namespace(module):
+        if namespace_of(module):
             with meta_init():
                 module.configure_model()
                 if self._trainer_arguments.get("precision") in ("64-true", "64", 64):
@@ -292,13 +292,11 @@ class SavedRun:
 
     def _set_up(self, module: Any) -> None:
         """Attach the data module and the model to a Trainer that runs nothing, and set both up as `fit` does."""
-        lightning, data = _namespace(module), None
-        off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-        arguments = self._trainer_arguments | off | {"accelerator": _device().type, "devices": 1}
+        lightning, data = namespace_of(module), None
+        arguments = dict(self._trainer_arguments)
         if not re.fullmatch(r"(bf)?\d+(-true|-mixed)?", str(arguments.get("precision"))):
             arguments["precision"] = None  # one that needs a plugin's own layers, which the file does not have
-        with quiet():
-            trainer = type("Trainer", (lightning.Trainer,), {})(**arguments)  # whose epoch and step can be set
+        trainer = idle_trainer(lightning, _device(), **arguments)
 
         def build(constructor: Callable[[], Any]) -> Any:
             built = constructor()
@@ -336,11 +334,3 @@ def _device() -> torch.device:
 
 def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
-
-
-def _namespace(owner: object) -> Any:
-    """Return the Lightning package of a module or data module, or None for anything else."""
-    for lightning in (pl, pytorch_lightning):
-        if isinstance(owner, lightning.LightningModule | lightning.LightningDataModule):
-            return lightning
-    return None

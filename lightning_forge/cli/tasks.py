@@ -1,8 +1,6 @@
 """From the options, the run's `Export` callbacks and a file's report to the tasks of `export` and `verify`."""
 
 import importlib.util
-import logging
-import posixpath
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -10,15 +8,13 @@ from typing import Any
 from torch import nn
 
 from lightning_forge.callbacks.export.record import folder_key
-from lightning_forge.callbacks.export.task import ExportTask
+from lightning_forge.callbacks.export.task import ExportTask, call_in
 from lightning_forge.cli.run_config import in_script
 from lightning_forge.common.files import name_of, resolve
-from lightning_forge.errors import ExportError, ForgeError, ForgeWarning
-from lightning_forge.exporter import ExportReport, check_paths, diagnostics, format_of, unused_options
+from lightning_forge.errors import ForgeError, ForgeWarning
+from lightning_forge.exporter import ExportReport, check_paths, diagnostics, format_of, is_model_folder, unused_options
 
 Arguments = dict[str, Any]
-
-_LOG = logging.getLogger(__name__)
 
 
 def chosen(callbacks: Sequence[Arguments], default: str, path: Any) -> list[Arguments]:
@@ -42,6 +38,8 @@ def chosen(callbacks: Sequence[Arguments], default: str, path: Any) -> list[Argu
 def task_of(saved: Arguments, given: Arguments) -> ExportTask:
     """Return the task of a callback, with the options in the place of its arguments. Its weights are chosen apart."""
     left_out = {"weights", "lost", "places", *unused_options(saved["path"])}
+    if not any(map(is_model_folder, saved["path"])):
+        left_out.add("assets")
     if given.keys() & {"method", "submodules"}:
         left_out |= {"method", "submodules"}
     for name in {*saved.get("lost", ())} - left_out - given.keys():
@@ -54,11 +52,7 @@ def task_of(saved: Arguments, given: Arguments) -> ExportTask:
 
 def report_of(path: str) -> ExportReport | None:
     """Return the report beside a file, if both are there."""
-    try:
-        return ExportReport.load(path) if exists(path) else None
-    except ExportError:
-        _LOG.debug("The file has no report to take settings from.", exc_info=True)
-        return None
+    return ExportReport.beside(path) if exists(path) else None
 
 
 def with_settings_of(report: ExportReport, saved: Arguments, module: nn.Module, script: str | None) -> Arguments:
@@ -66,7 +60,7 @@ def with_settings_of(report: ExportReport, saved: Arguments, module: nn.Module, 
     found: Arguments = saved | {"path": (report.path,), "submodules": None, "dtype": None, "dynamic": "auto"}
     found |= {"quantize": report.quantization.partition(",")[0] or None}
     stored = in_script(dict(report.settings), script)
-    part = stored.pop("part", None)
+    stored.pop("part", None)
     for name, value in stored.items():
         if (
             name in ("outputs", "tolerance", "generate", "validate")
@@ -75,21 +69,12 @@ def with_settings_of(report: ExportReport, saved: Arguments, module: nn.Module, 
         ):
             found[name] = value
     found["lost"] = [name for name in saved.get("lost", ()) if name in ("method", "inputs") and name not in stored]
-    folder, name = posixpath.split(report.path)
-    if part and name.startswith(f"{part}-"):  # whose inputs come from a call of the whole model
-        whole = {"path": (posixpath.join(folder, name.removeprefix(f"{part}-")),)}
-        return found | whole | ({} if found.get("generate") else {"submodules": [part], "validate": False})
-    owner, dot, method = report.method.rpartition(".")
-    if found.get("method") is None and not found.get("generate"):
-        if owner and owner in dict(module.named_modules(remove_duplicate=False)):
-            found["method"] = owner if method == "forward" else report.method
-        elif method != "forward" and hasattr(module, method):
-            found["method"] = method
-        elif not dot and report.method:
-            found["lost"].append("method")
-    if "outputs" not in stored and found.get("outputs") is None and report.outputs and not found.get("generate"):
-        found["outputs"] = [output.name for output in report.outputs]
-    return found
+    shown = call_in(report, module)
+    if "submodules" in shown:
+        return found | shown | {"validate": False}
+    if found.get("method") is None and "method" not in shown and report.method and "." not in report.method:
+        found["lost"].append("method")
+    return found | {name: value for name, value in shown.items() if name == "path" or found.get(name) is None}
 
 
 def exists(path: str) -> bool:

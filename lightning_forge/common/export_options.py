@@ -28,6 +28,7 @@ class ExportOptions:
     opset: int | None = _option(None, "N", "The ONNX opset to write.", verify=False)
     quantize: str | None = _option(None, "FORM", "int8, int4, or auto for the fastest ONNX file that holds the limits.")
     optimize: bool = _option(False, "BOOL", "Use ONNX Runtime's fused operators.", verify=False)
+    assets: Any = _option((), "PATHS", "More files for a model folder, which is a path that ends in /.", verify=False)
     metadata: Any = _option(None, "DICT", "Strings to store with the file, as {version: 3}.", verify=False)
     swaps: Any = _option(None, "DICT", "Replacements for layers, as {fused.Norm: torch.nn.LayerNorm}.", verify=False)
     script: Any = _option(None, "NAMES", "For TorchScript, submodules to script instead of trace.", verify=False)

@@ -341,6 +341,12 @@ def is_data_dependent(error: BaseException) -> bool:
     return type(error).__name__ in names or ".numpy() is not supported" in str(error)
 
 
+def library_of(operator: Any) -> str:
+    """Return the module that has defined a custom operator in Python, or else the operator's namespace."""
+    definition = torch._library.custom_ops.OPDEFS.get(operator.name())
+    return str(operator.namespace if definition is None else definition._init_fn.__module__)
+
+
 def is_collective(func: Any) -> bool:
     """Whether an operator waits for other ranks."""
     return getattr(func, "namespace", None) in _COLLECTIVES

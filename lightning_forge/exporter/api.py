@@ -24,7 +24,7 @@ def export_model(
     Args:
         module: The model, compiled or not, in any mode and dtype and on any device.
         path: The file to write, or a list of them. The extension picks the format: `.onnx`, `.pt2` (torch.export),
-            `.pt` or `.ts` (TorchScript).
+            `.pt` or `.ts` (TorchScript). A path that ends in `/` is a model folder.
         inputs: One example call: a tensor, a tuple of positional arguments, a dict of keyword arguments, or a function
             that returns one. The default is the module's `example_input_array`.
 
@@ -47,6 +47,7 @@ def export_model(
         quantize: "int8", "int4", or "auto" for the fastest ONNX file that holds the limits. `inputs` and
             `check_inputs` must then be real data.
         optimize: Use ONNX Runtime's fused operators, so that an ONNX file needs that runtime.
+        assets: More for a model folder: paths of files, or objects with `save_pretrained`.
         generate: Export the Hugging Face model inside `module` for decoding, with a key-value cache. It needs no
             `inputs`; any that are given are prompts to verify on.
 

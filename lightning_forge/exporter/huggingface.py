@@ -29,7 +29,12 @@ def with_decoder_inputs(module: nn.Module, call: Call) -> Call:
 
 def can_generate(module: nn.Module) -> bool:
     """Whether `module` has the `generate` of transformers, whose calls of `forward` are its own business."""
-    return any(cls.__name__ == "GenerationMixin" for cls in type(module).__mro__)
+    return is_a(module, "GenerationMixin")
+
+
+def is_a(value: object, name: str) -> bool:
+    """Whether `value` is an instance of a class with this name."""
+    return any(cls.__name__ == name for cls in type(value).__mro__)
 
 
 def _shifted_right(module: nn.Module, labels: Tensor) -> Tensor:

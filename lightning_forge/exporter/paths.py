@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterable
 
 from lightning_forge.common.arguments import as_tuple, choice
-from lightning_forge.common.files import absolute, as_path
+from lightning_forge.common.files import absolute, as_path, name_of, resolve
 from lightning_forge.errors import without_secrets
-from lightning_forge.exporter.formats.registry import FORMATS, FormatEntry, format_of
+from lightning_forge.exporter.formats.registry import FORMATS, FormatEntry, format_of, is_model_folder
+from lightning_forge.exporter.report import DEFAULT_FILE
 from lightning_forge.exporter.settings import ExportSettings
 
 
@@ -16,12 +17,14 @@ def check_paths(path: object, settings: ExportSettings | None = None) -> tuple[s
     if not paths:
         raise ValueError("`path` is an empty list. Give a path such as 'model.onnx'.")
     unused = unused_options(paths)
-    if len(set(map(absolute, paths))) < len(paths):
+    if len({absolute(path_for(path, "")) for path in paths}) < len(paths):
         raise ValueError(f"`path` lists one file twice: {list(map(without_secrets, paths))}.")
     for option, entry in unused.items() if settings is not None else ():
         if getattr(settings, option):
             extensions = " or ".join(entry.extensions)
             raise ValueError(f"`{option}` applies to {entry.title} files, but no path ends in {extensions}.")
+    if settings is not None and settings.assets and not any(map(is_model_folder, paths)):
+        raise ValueError("`assets` go into a model folder. Give a path that ends in `/`, as a string.")
     if settings is not None and settings.format is not None:
         name = choice("format", settings.format, FORMATS)
         if all(format_of(path, name) != name for path in paths):
@@ -36,9 +39,21 @@ def unused_options(paths: Iterable[str]) -> dict[str, FormatEntry]:
 
 
 def path_for(path: str, key: str) -> str:
-    """Return where the submodule `key` goes: `encoder-model.onnx` for `model.onnx`."""
+    """Return where the submodule `key` goes: `encoder-model.onnx` for `model.onnx`, or for its folder."""
+    path += DEFAULT_FILE * is_model_folder(path)
     name = os.path.basename(path)
     return f"{path.removesuffix(name)}{key}-{name}" if key else path
+
+
+def existing_file(path: str) -> str:
+    """Return the model in `path` if that is a folder, and else `path`."""
+    filesystem, inner = resolve(path)
+    return path_for(f"{path.rstrip('/')}/", "") if is_model_folder(path) or filesystem.isdir(inner) else path
+
+
+def short_name(path: str) -> str:
+    """Return the last part of a path, with the slash of a model folder."""
+    return name_of(path) + "/" * is_model_folder(path)
 
 
 def output_paths(paths: Iterable[str], settings: ExportSettings) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import math
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from lightning_forge.exporter.swaps import Swap
 
 FORMAT_VERSION = 1
 REPORT_SUFFIX = ".json"
+DEFAULT_FILE = "model.onnx"  # also the one in a model folder
 
 _MAX_BYTES = 16 << 20
 _MISSING = {"errors": math.inf, "metrics": math.nan}
@@ -91,7 +93,7 @@ class ExportReport:
         fused: How often `optimize` put in each of ONNX Runtime's operators.
         float_layers: The layers that quantization left in float to meet the limits.
         metrics: Each validation metric, for the model and for the file.
-        side_files: The configuration files that were written into the same folder, by name.
+        side_files: The other files that were written into the same folder, by name.
         side_checksums: The checksum of each of those, by its name.
         settings: The settings that `lightning-forge verify` needs to check the file as the export did.
         metadata: The strings from `metadata=`, and the checkpoint, step and epoch of the weights.
@@ -181,9 +183,18 @@ class ExportReport:
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """Read the report of the exported file `path`. The path of the report itself serves too."""
-        exported = str(path).removesuffix(REPORT_SUFFIX)
+        exported = str(path).removesuffix(REPORT_SUFFIX) + DEFAULT_FILE * str(path).endswith("/")
         filesystem, inner = located(exported)
         return cls.read(filesystem, inner + REPORT_SUFFIX, exported)
+
+    @classmethod
+    def beside(cls, path: str) -> Self | None:
+        """Return the report of an exported file, or None if it has no readable one."""
+        try:
+            return cls.load(path)
+        except ExportError:
+            logging.getLogger(__name__).debug("A file has no readable report.", exc_info=True)
+            return None
 
     @classmethod
     def read(cls, filesystem: fsspec.AbstractFileSystem, file: str, exported: str) -> Self:

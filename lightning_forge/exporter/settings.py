@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import re
 from collections.abc import Mapping
 from typing import Any, Self
@@ -43,6 +44,7 @@ class ExportSettings(ExportOptions):
             "format": None if self.format is None else str(self.format).strip().lower(),
             "quantize": None if self.quantize is None else choice("quantize", self.quantize, _QUANTIZE),
             "optimize": flag("optimize", self.optimize),
+            "assets": _assets(self.assets),
             "generate": flag("generate", self.generate),
         }
         for name, value in checked.items():
@@ -96,6 +98,14 @@ def _outputs(value: object) -> dict[str, str] | None:
     if len(set(dict(pairs).values())) < len(dict(pairs)):
         raise ValueError(f"`outputs` gives two outputs one name: {value!r}.")
     return dict(pairs)
+
+
+def _assets(value: object) -> tuple[Any, ...]:
+    assets = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    for asset in assets:
+        if not isinstance(asset, str | os.PathLike) and not hasattr(asset, "save_pretrained"):
+            raise TypeError(f"`assets` takes paths, and objects with `save_pretrained`, not {asset!r:.200}.")
+    return tuple(asset if hasattr(asset, "save_pretrained") else as_path("assets", asset) for asset in assets)
 
 
 def _metadata(value: object) -> dict[str, str]:

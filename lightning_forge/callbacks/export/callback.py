@@ -34,7 +34,8 @@ class Export(ForgeCallback):
 
     Args:
         path: The file to write, or a list of them. The extension picks the format: `.onnx`, `.pt2` (torch.export),
-            `.pt` or `.ts` (TorchScript). The default is `model.onnx` in the run's own folder.
+            `.pt` or `.ts` (TorchScript). A path that ends in `/` is a model folder, with the configurations and the
+            tokenizer. The default is `model.onnx` in the run's own folder.
         inputs: One example call: a tensor, a tuple of positional arguments, a dict of keyword arguments, a function
             that returns one (in YAML, its import path), or a `.pt` file that holds one. The default is the module's
             `example_input_array`, or else the calls that the run's own evaluation makes.
@@ -60,6 +61,7 @@ class Export(ForgeCallback):
         format: "aoti" makes a `.pt2` path an AOTInductor package. The default is the extension's format.
         quantize: "int8", "int4", or "auto" for the fastest ONNX file that holds the limits on the run's batches.
         optimize: Use ONNX Runtime's fused operators in an ONNX file.
+        assets: More for a model folder: paths of files, or objects with `save_pretrained`.
         generate: Export the Hugging Face model inside the module for decoding, with a key-value cache.
         validate: True to run the module's validation with the model and with the file, and report each metric for
             both. A dict such as `{"val_acc": 0.01}` also gives the largest change with which the file is published.
@@ -91,6 +93,7 @@ class Export(ForgeCallback):
         format: str | None = None,
         quantize: str | None = None,
         optimize: bool = False,
+        assets: Any = (),
         generate: bool = False,
         validate: bool | dict[str, float] = False,
     ) -> None:
@@ -130,6 +133,8 @@ class Export(ForgeCallback):
         with self._reporting(trainer):
             run.check_trainer()
             run.check_nothing_is_lost()
+            for lack in run.check_folders():
+                _warn(trainer, lack)
         if self._preflight:
             with self._reporting(trainer, _BEFORE_TRAINING):
                 run.check_files()
@@ -313,6 +318,8 @@ class Export(ForgeCallback):
                     self._print(trainer, message)
                 return
             self._print(trainer, f"Export: {result}")
+            for reason in result.untraced:
+                _warn(trainer, f"{reason}\nTraining goes on, but the export after it may fail.")
             for mismatch in result.mismatches:
                 advice = "The model is untrained, so training goes on; the export will fail if this persists."
                 _warn(trainer, f"{mismatch}\n{advice}")

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import posixpath
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -52,14 +53,15 @@ def _scalars(report: ExportReport) -> dict[str, float]:
 
 def _upload(tracker: Any, report: ExportReport) -> None:
     path = located(report.path)[1]
-    beside = (*report.external_data, *report.side_files)
-    files = [path, path + REPORT_SUFFIX, *(os.path.join(os.path.dirname(path), name) for name in beside)]
+    folder, own = os.path.split(path)
+    names = (own, own + REPORT_SUFFIX, *report.external_data, *report.side_files)
+    files = {name: os.path.join(folder, name) for name in names}
     if isinstance(tracker, pl.loggers.MLFlowLogger | pytorch_lightning.loggers.MLFlowLogger):
-        for file in files:
-            tracker.experiment.log_artifact(tracker.run_id, file, "export")
+        for name, file in files.items():
+            tracker.experiment.log_artifact(tracker.run_id, file, posixpath.dirname(f"export/{name}"))
     elif isinstance(tracker, pl.loggers.WandbLogger | pytorch_lightning.loggers.WandbLogger):
         wandb = importlib.import_module("wandb")
         artifact = wandb.Artifact(f"export-{tracker.experiment.id}-{_name(report)}", "model", metadata=report.metadata)
-        for file in files:
-            artifact.add_file(file)
+        for name, file in files.items():
+            artifact.add_file(file, name)
         tracker.experiment.log_artifact(artifact)

@@ -14,6 +14,7 @@ from lightning_forge.callbacks.export.construction import fingerprint, numbers_i
 from lightning_forge.callbacks.export.task import ExportTask
 from lightning_forge.common.files import absolute, name_of
 from lightning_forge.exporter.model.targets import with_named_method
+from lightning_forge.exporter.paths import short_name
 from lightning_forge.exporter.stored import import_path, script_name, storable
 
 KEY = "lightning_forge"
@@ -78,9 +79,9 @@ def folder_key(folder: str) -> str:
 
 
 def _stored(task: ExportTask, module: Any) -> dict[str, Any]:
-    arguments: dict[str, Any] = task.arguments | {"path": list(map(name_of, task.paths)) or None}
+    arguments: dict[str, Any] = task.arguments
     arguments["weights"] = name_of(arguments["weights"])
     with contextlib.suppress(ValueError):  # a wrong `method`, which the export reports
         arguments["method"] = with_named_method(module, task.settings).method
-    stored = storable(arguments)
+    stored = storable(arguments) | {"path": list(map(short_name, task.paths)) or None}
     return stored | {"lost": [x for x in arguments if x not in stored], "places": list(map(folder_key, task.paths))}

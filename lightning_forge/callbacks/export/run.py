@@ -14,6 +14,7 @@ import pytorch_lightning
 from torch import Tensor, nn
 
 from lightning_forge.callbacks._lightning import (
+    data_holders,
     folder_of_run,
     handling_signals,
     overrides,
@@ -24,18 +25,20 @@ from lightning_forge.callbacks.export.initial_state import InitialState
 from lightning_forge.callbacks.export.preparation import Preparation
 from lightning_forge.callbacks.export.recovery import PREFIX, RecoveryCheckpoint
 from lightning_forge.callbacks.export.sampling import Sampler
-from lightning_forge.callbacks.export.task import DEFAULT_FILE, ExportTask, progress_in
+from lightning_forge.callbacks.export.task import ExportTask, progress_in
 from lightning_forge.callbacks.export.validation import require_validation
 from lightning_forge.common.console import print_line
 from lightning_forge.common.files import absolute, resolve
 from lightning_forge.common.names import child_name, listing
 from lightning_forge.errors import ExportError, safe_cause
 from lightning_forge.exporter import (
+    DEFAULT_FILE,
     ExportReport,
     ExportRequest,
     Preflight,
     Run,
     check_destination,
+    check_folders,
     check_nothing_is_lost,
     check_packages,
     diagnostics,
@@ -121,6 +124,17 @@ class ExportRun:
         if not self._is_dry_run:
             self.strategy.on_rank_zero(check)
 
+    def check_folders(self) -> list[str]:
+        """Raise if the side files of a model folder cannot be written. Returns what the folder will lack."""
+
+        @_as_export_error()
+        def check() -> list[str]:
+            run = Run(data=data_holders(self.trainer))
+            found = check_folders(ExportRequest(self.module, self.paths, self.settings, run=run))
+            return [text for text, is_warning in found.texts.items() if is_warning]
+
+        return [] if self._is_dry_run else self.strategy.on_rank_zero(check)
+
     def check_files(self) -> None:
         """Raise if a package, a writable folder or the checkpoint to export is missing."""
 
@@ -168,7 +182,7 @@ class ExportRun:
         if isinstance(error, ExampleError) and (unfitted := _not_fitted(plain, error)) is not None:
             return unfitted
         if isinstance(error, StepError) and (is_partial or self.strategy.is_sharded):
-            return Preflight((f"The model was not traced, as no step has shown its calls yet. {error}",), ())
+            return Preflight(untraced=(f"No step has shown the model's calls yet. {error}",))
         has_options = any(len(call.arguments) > 1 for sample in run.samples for _, call in sample.calls)
         has_options |= any(len(target.signature().parameters) > 1 for target in resolve_targets(plain, self.settings))
         if is_partial and (has_options or isinstance(error, StateError)):

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_forge.callbacks._lightning import overrides
+from lightning_forge.callbacks._lightning import data_holders, overrides
 from lightning_forge.callbacks.export import inert
 from lightning_forge.common import trees
 from lightning_forge.common.compiled import is_compiled_method
@@ -137,6 +137,7 @@ class Sampler:
             [step for step in (TRAINING, VALIDATION, PREDICTION) if overrides(self._module, step)],
             inert.run_step if has_ended else None,
             stand_ins=inert.stand_ins(self._trainer, **progress),
+            data=data_holders(self._trainer),
             notes=found,
         )
 

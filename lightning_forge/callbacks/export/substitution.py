@@ -1,8 +1,9 @@
 """Making an exported file stand in for its method while the module's own steps run."""
 
+import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +15,16 @@ from lightning_forge.common.methods import Interceptor
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import diagnostics, huggingface
 from lightning_forge.exporter.calls import Call
+from lightning_forge.exporter.generation import stepping
+from lightning_forge.exporter.generation.graphs import CacheInterface
 from lightning_forge.exporter.inputs.capture import forms
 from lightning_forge.exporter.inputs.capture.labels import nearly_equal, unlabelled
 from lightning_forge.exporter.model.interface import Interface, Tensors
 from lightning_forge.exporter.verification.checks import LoadedFile
 
 logger = logging.getLogger(__name__)
+
+_UNCACHED = {"use_cache": False, "cache_implementation": None}
 
 # Tensors of the model, each with the file's version of it.
 _Pairs = list[tuple[Tensor, Tensor]]
@@ -62,13 +67,18 @@ class Substitute:
         only: tuple[str, str] | None = None,
     ) -> None:
         """The distortions apply to the file's outputs, or `only` one, and to the model's where it answers a call."""
-        self._of_file = [of_file if only in (None, name) else None for name in file.outputs]
-        self._of_model = of_model
         self.file, self.target = file, file.interface.target
+        self._of_file = [of_file if only in (None, name) else None for name in self.outputs]
+        self._of_model = of_model
         self.served = 0
         self.unfit: list[str] = []
         self.from_model: dict[str, None] = {}
         self._is_running = False
+
+    @property
+    def outputs(self) -> list[tuple[str, str]]:
+        """The file's outputs that reach the steps."""
+        return self.file.outputs
 
     def install(self, module: nn.Module) -> None:
         """Wrap the method of a replica, for good."""
@@ -128,7 +138,9 @@ class Substitute:
             with _Injection(pairs) as injection:
                 result = method(*labelled.args, **labelled.kwargs)
             derived = list(injection.derived.values())
+        return self._counted(call, result, derived)
 
+    def _counted(self, call: Call, result: Any, derived: list[Tensor]) -> Any:
         returned = Interface(self.target, call).outputs(result)
         untouched = [name for name, tensor in returned.items() if not any(tensor is other for other in derived)]
         if len(untouched) == len(returned):
@@ -156,6 +168,49 @@ class Substitute:
                 f"{self.file.report.path} raised on a validation batch with the shapes {shapes}: "
                 f"{diagnostics.summary(error)}. Make the axes that differ dynamic with `dynamic=`."
             ) from error
+
+
+class DecoderSubstitute(Substitute):
+    """Answers the calls of a Hugging Face model with logits for which its decoding files are fed a token at a time."""
+
+    def __init__(self, files: Sequence[LoadedFile], *distortions: Any) -> None:
+        super().__init__(files[0], *distortions)
+        self._files, self.target = files, dataclasses.replace(self.target, method="forward", function=None)
+
+    @property
+    def outputs(self) -> list[tuple[str, str]]:
+        return self.file.outputs[:1]
+
+    def install(self, module: nn.Module) -> None:
+        self._module = owner = module.get_submodule(self.target.owner_name)
+        Interceptor(owner, "forward", self._around).install()
+        # Then each step of `generate` shows the whole text.
+        Interceptor(owner, "generate", lambda own, *args, **kwargs: own(*args, **kwargs | _UNCACHED)).install()
+
+    def _answer(self, method: Callable[..., Any], call: Call) -> Any:
+        given = dict(zip(self.target.signature().parameters, call.args, strict=False)) | dict(call.kwargs)
+        given = {name: value for name, value in given.items() if value is not None}
+        if len(self._files) > 1:
+            given = dict(huggingface.with_decoder_inputs(self._module, Call((), given)).kwargs)
+        tensors = {name: value.cpu() for name, value in given.items() if isinstance(value, Tensor)}
+        if (problem := stepping.unfit_argument(self._files, given, tensors)) is not None:
+            self.unfit.append(problem)
+            return self._by_model(method, call)
+        own = method(
+            **{name: value for name, value in given.items() if name != "labels"} | {"return_dict": True}
+        ).logits
+        with torch.autocast("cpu", enabled=False):
+            logits = _distorted(self._of_file[0], stepping.logits_of(self._files, tensors, own.cpu())).to(own)
+        with _Injection([(own, logits)]) as injection:
+            result = method(*call.args, **call.kwargs)
+        return self._counted(call, result, list(injection.derived.values()))
+
+
+def substitutes_for(files: Sequence[LoadedFile], *distortions: Any) -> list[Substitute]:
+    """Return what stands in for the files of one path. `distortions` are as for `Substitute`."""
+    if isinstance(files[0].interface, CacheInterface):
+        return [DecoderSubstitute(files, *distortions)]
+    return [Substitute(file, *distortions) for file in files]
 
 
 def _distorted(distortion: Distortion | None, output: Tensor) -> Tensor:

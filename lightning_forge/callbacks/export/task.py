@@ -1,6 +1,7 @@
 """What one `Export` is asked to do. The callback and the command line both turn it into a request."""
 
 import dataclasses
+import posixpath
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -9,9 +10,15 @@ from torch import nn
 
 from lightning_forge.callbacks.export.validation import Validation, checked_limits
 from lightning_forge.common.names import suggest
-from lightning_forge.exporter import ExportRequest, ExportSettings, Run, check_example, check_paths
-
-DEFAULT_FILE = "model.onnx"
+from lightning_forge.exporter import (
+    DEFAULT_FILE,
+    ExportReport,
+    ExportRequest,
+    ExportSettings,
+    Run,
+    check_example,
+    check_paths,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +45,6 @@ class ExportTask:
         weights = _checked_weights(weights)
         settings = ExportSettings.from_keywords(keywords | {"weights": None if weights == "best" else weights})
         limits = checked_limits(validate)
-        if settings.generate and limits is not None:
-            raise ValueError(
-                "`validate` needs a file that can stand in for a method that the steps call, and `generate=True` "
-                "writes none. Give each an Export callback of its own."
-            )
         paths = check_paths(DEFAULT_FILE if path is None else path, settings)
         check_example("inputs", inputs)
         return cls(() if path is None else paths, settings, inputs, weights == "best", limits)
@@ -61,6 +63,24 @@ class ExportTask:
         checks = [] if self.limits is None else [Validation(trainer, self.limits, self.settings.swaps, progress)]
         request = ExportRequest.build(module, paths, self.settings, self.inputs, run, checks)
         return dataclasses.replace(request, stored={**request.stored, "validate": self.arguments["validate"]})
+
+
+def call_in(report: ExportReport, module: nn.Module) -> dict[str, Any]:
+    """Return the arguments of `Export` that say which method a file stands for, as far as its report shows them."""
+    stored, (folder, name) = report.settings, posixpath.split(report.path)
+    found: dict[str, Any] = {key: stored[key] for key in ("outputs", "tolerance", "generate") if key in stored}
+    if (part := stored.get("part")) and name.startswith(f"{part}-"):  # whose inputs come from a call of the whole model
+        found["path"] = (posixpath.join(folder, name.removeprefix(f"{part}-")),)
+        if not found.get("generate"):
+            return found | {"submodules": [part]}
+    owner, _, method = report.method.rpartition(".")
+    if owner and owner in dict(module.named_modules(remove_duplicate=False)):
+        found["method"] = owner if method == "forward" or found.get("generate") else report.method
+    elif method != "forward" and hasattr(module, method) and not found.get("generate"):
+        found["method"] = method
+    if "outputs" not in stored and report.outputs and not found.get("generate"):
+        found["outputs"] = [output.name for output in report.outputs]
+    return found
 
 
 def progress_in(provenance: Mapping[str, str]) -> dict[str, int]:

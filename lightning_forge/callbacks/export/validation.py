@@ -20,7 +20,7 @@ from torchmetrics import Metric
 from lightning_forge.callbacks._lightning import overrides, quiet, run_alone, whole_validation_loaders
 from lightning_forge.callbacks.export import inert
 from lightning_forge.callbacks.export.sampling import generators_in, own_loaders
-from lightning_forge.callbacks.export.substitution import DISTORTIONS, Distortion, Substitute
+from lightning_forge.callbacks.export.substitution import DISTORTIONS, Distortion, Substitute, substitutes_for
 from lightning_forge.common.arguments import number
 from lightning_forge.common.names import listing, suggest
 from lightning_forge.common.randomness import rewound
@@ -102,7 +102,7 @@ class Validation:
     def _compare(self, module: nn.Module, device: torch.device, files: Sequence[LoadedFile]) -> CheckResult:
         if device not in self._expected:
             self._expected[device] = self._of_model(module, device)
-        expected, substitutes = self._expected[device], [Substitute(file) for file in files]
+        expected, substitutes = self._expected[device], substitutes_for(files)
         if (problem := unlogged_metrics(self._limits, list(expected))) is not None:
             raise ExportError(problem)
         actual = self._validate(module, device, substitutes)
@@ -138,12 +138,12 @@ class Validation:
         self, module: nn.Module, device: torch.device, files: Sequence[LoadedFile]
     ) -> frozenset[tuple[str, str]]:
         """Name the outputs that a metric with a limit depends on."""
-        outputs = [name for file in files for name in file.outputs] if self._limits else []
+        outputs = [name for each in substitutes_for(files) for name in each.outputs] if self._limits else []
         if len(outputs) < 2:
             return frozenset(outputs)
 
         def limited(*distorted: Any) -> list[str]:
-            metrics = self._probe(module, device, [Substitute(file, *distorted) for file in files], _PROBED_BATCHES)
+            metrics = self._probe(module, device, substitutes_for(files, *distorted), _PROBED_BATCHES)
             return [repr(metrics.get(name)) for name in self._limits] if metrics else []
 
         plain = limited()
@@ -176,7 +176,7 @@ class Validation:
         def probe(
             batches: int | None, of_file: Distortion | None = None, of_model: Distortion | None = None
         ) -> Metrics:
-            return self._probe(module, device, [Substitute(file, of_file, of_model) for file in files], batches)
+            return self._probe(module, device, substitutes_for(files, of_file, of_model), batches)
 
         def changed(metrics: Metrics) -> set[str]:
             return {name for name, value in plain.items() if repr(metrics.get(name, value)) != repr(value)}

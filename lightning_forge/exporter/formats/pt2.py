@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind
 from torch.export.passes import move_to_device_pass
 
 from lightning_forge.common.pytree import tree_map
-from lightning_forge.exporter import _torch, devices, diagnostics
+from lightning_forge.exporter import _torch, devices, diagnostics, notes
 from lightning_forge.exporter.formats import archives
 from lightning_forge.exporter.formats.base import Artifact, FileInfo
 from lightning_forge.exporter.runtimes import pytorch
@@ -47,6 +47,7 @@ def prepare(converted: Traced, constraints: list[ShapeConstraint], device: torch
     program, enforced = converted.program, conditions.essential(constraints)
     _torch.forget_conditions(program)
     _drop_unused_state(program)
+    _note_libraries(program)
     # AOTInductor needs an example, but only for its sizes and dtypes.
     program.example_inputs = tree_map(lambda x: torch.zeros_like(x, device=device), program.example_inputs)
     if device != devices.CPU:  # before the checks are added, which on a GPU would be device-side asserts
@@ -97,6 +98,14 @@ def _enforce(program: ExportedProgram, request: TraceRequest, enforced: list[Sha
             holds = conditions.express(constraint.condition, request.axes, emit)
             graph.call_function(aten._assert_async.msg, (holds, REFUSAL + constraint.text)).meta["val"] = None
     program.graph_module.recompile()
+
+
+def _note_libraries(program: ExportedProgram) -> None:
+    nodes = [node for module in torch_export.graphs_of(program) for node in module.graph.nodes]
+    for operator in dict.fromkeys(node.target for node in nodes if hasattr(node.target, "overloadpacket")):
+        if operator.namespace not in ("aten", "prims"):
+            library = _torch.library_of(operator)
+            notes.note(f"The file calls the operator {operator.name()}, so import `{library}` before you load it.")
 
 
 def _drop_unused_state(program: ExportedProgram) -> None:

@@ -43,15 +43,23 @@ FORMATS = {
 }
 
 
+def is_model_folder(path: str) -> bool:
+    """Whether `path` stands for a folder with `model.onnx` and its side files."""
+    return path.endswith(("/", os.sep))
+
+
 def format_of(path: str, preferred: str | None = None) -> str:
     """Return `preferred` if the extension of `path` fits it, else the extension's default, or raise `ValueError`."""
-    extension = os.path.splitext(path)[1].lower()
+    extension = ".onnx" if is_model_folder(path) else os.path.splitext(path)[1].lower()
     if fitting := [name for name, entry in FORMATS.items() if extension in entry.extensions]:
         return preferred if preferred in fitting else fitting[0]
     known = [known for entry in FORMATS.values() for known in entry.extensions]
     listed = ", ".join(f"{' or '.join(entry.extensions)} ({entry.title})" for entry in FORMATS.values())
     shown = without_secrets(path)
-    raise ValueError(f"The extension of {shown!r} names no export format.{suggest(extension, known)} Use {listed}.")
+    raise ValueError(
+        f"The extension of {shown!r} names no export format.{suggest(extension, known)} Use {listed}. For a model "
+        "folder, give a string that ends in `/`."
+    )
 
 
 def format_of_file(path: str, file: str) -> str:

@@ -16,7 +16,7 @@ from lightning_forge.exporter import compare, diagnostics, notes
 from lightning_forge.exporter.generation import graphs, huggingface, prompts
 from lightning_forge.exporter.generation.huggingface import GenerativeModel
 from lightning_forge.exporter.generation.predictions import Predictions, RealTexts
-from lightning_forge.exporter.model.huggingface_cache import PAST, PRESENT
+from lightning_forge.exporter.generation.stepping import step_through
 from lightning_forge.exporter.model.interface import Tensors
 from lightning_forge.exporter.model.reference import ReferenceModel
 from lightning_forge.exporter.verification.checks import CheckResult, LoadedFile
@@ -71,9 +71,8 @@ class DecodingCheck:
 
     def __call__(self, module: nn.Module, files: Sequence[LoadedFile]) -> CheckResult:
         """Decode from each prompt. A quantized file is held to the model's distribution, and not to its tokens."""
-        decided = frozenset(name for file in files for name in file.outputs)
         if files[0].report.quantization and self.texts.texts:
-            return CheckResult(self.texts.failures(files[0]), decided=decided)
+            return CheckResult(by_default=self.texts.misses(files))
         actual = {}
         for label, decoded in self.expected.items():
             try:
@@ -87,10 +86,10 @@ class DecodingCheck:
         note = f"{same} of {len(want)} greedy tokens were the model's own (from {listing(list(actual))})"
         if files[0].report.quantization:
             failures = Predictions.of(want).failures(got, f"of decoding from {listing(list(actual))}")
-            return CheckResult(failures, decided=decided)
+            return CheckResult(by_default=failures)
         tolerance = max(file.report.tolerance for file in files)
         found = (_mismatch(label, self.expected[label].logits, logits, tolerance) for label, logits in actual.items())
-        failures = tuple(filter(None, found))
+        failures = tuple(filter(None, found)) or self.texts.mismatches(files, _ACCUMULATION * tolerance)
         ties = "" if failures or same == len(want) else ", and the others were tied with them within the tolerance"
         notes.note(f"{note}{ties}.")
         return CheckResult(failures)
@@ -98,25 +97,8 @@ class DecodingCheck:
 
 def _decode(files: Sequence[LoadedFile], decoded: Decoded) -> Tensor:
     """Return the file's logits for each new token. It is fed the model's tokens, so one tie does not spoil the rest."""
-    decoder, prompt, sequences = files[0], decoded.prompt, decoded.sequences
-    feed = {
-        name: tensor.new_zeros(len(sequences), tensor.shape[1], 0, tensor.shape[3])
-        for name, tensor in decoder.interface.tensors.items()
-        if name.startswith(PAST)
-    }
-    for encoder in files[1:]:
-        feed |= encoder.run({name: prompt[name] for name in encoder.interface.names})
-        feed |= {"encoder_attention_mask": prompt["attention_mask"]} if "attention_mask" in prompt else {}
-    start, total = sequences.shape[1] - decoded.logits.shape[1], sequences.shape[1]
-    logits = []
-    for cached, end in zip([0, *range(start, total - 1)], range(start, total), strict=True):
-        feed["input_ids"] = sequences[:, cached:end]
-        if "attention_mask" in decoder.interface.names:
-            feed["attention_mask"] = nn.functional.pad(prompt["attention_mask"], (0, end - start), value=1)
-        outputs = decoder.run({name: feed[name] for name in decoder.interface.names})
-        logits.append(outputs.pop("logits")[:, -1])
-        feed |= {name.replace(PRESENT, PAST): tensor for name, tensor in outputs.items()}
-    return torch.stack(logits, 1)
+    start = decoded.sequences.shape[1] - decoded.logits.shape[1]
+    return torch.stack(list(step_through(files, decoded.prompt, decoded.sequences[:, :-1], start)), 1)
 
 
 def _mismatch(label: str, want: Tensor, got: Tensor, tolerance: float) -> str | None:

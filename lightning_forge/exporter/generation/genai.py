@@ -9,7 +9,10 @@ from lightning_forge.exporter.model.interface import Tensors
 CONFIG_NAME = "genai_config.json"
 
 _DEFAULT_CONTEXT = 2048  # for a model without a limit of its own
-_SEARCH_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "num_beams", "length_penalty")
+_SEARCH_SETTINGS = (
+    *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size", "min_length"),
+    *("num_beams", "length_penalty"),
+)
 
 
 def problem(model: GenerativeModel, inputs: Tensors) -> str | None:

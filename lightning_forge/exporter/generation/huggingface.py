@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from lightning_forge.common.names import child_name, listing
 from lightning_forge.errors import ExportError
+from lightning_forge.exporter.huggingface import can_generate, is_a
 from lightning_forge.exporter.model.huggingface_cache import CROSS, PAST, caches_in, flattened, other_kinds
 from lightning_forge.exporter.model.interface import Tensors
 
@@ -141,7 +142,7 @@ def find_model(root: nn.Module, within: str = "") -> GenerativeModel:
     """Return the one generative model in the submodule `within` of `root`, or raise `ExportError`."""
     found: dict[str, nn.Module] = {}
     for name, module in root.get_submodule(within).named_modules(prefix=within):
-        if _is_from(module, "transformers", "GenerationMixin") and not any(_is_inside(name, path) for path in found):
+        if can_generate(module) and not any(_is_inside(name, path) for path in found):
             found[name] = module
     if not found:
         raise ExportError(
@@ -155,13 +156,18 @@ def find_model(root: nn.Module, within: str = "") -> GenerativeModel:
             f'Choose one, as in `method="{next(iter(found))}"`.'
         )
     ((path, module),) = found.items()
-    wrappers = [(name, outer) for name, outer in root.named_modules() if _is_from(outer, "peft", "PeftModel")]
+    wrappers = [(name, outer) for name, outer in root.named_modules() if is_a(outer, "PeftModel")]
     outer_path, outer = next(((name, outer) for name, outer in wrappers if _is_inside(path, name)), (path, None))
     model = GenerativeModel(module, path, outer_path)
     if outer is not None and (adapter := outer.active_peft_config).is_prompt_learning:
         raise ExportError(
             f"{model} has a {type(adapter).__name__} adapter, whose virtual tokens `generate=True` cannot put in a "
             "file. Use an adapter that changes the weights, such as LoRA, or leave `generate` out."
+        )
+    if outer is not None and getattr(adapter, "alora_invocation_tokens", None):
+        raise ExportError(
+            f"{model} has an activated LoRA (`alora_invocation_tokens`). It applies from those tokens on, which a file "
+            "that sees only a cache cannot know. Use a plain LoRA."
         )
     if model.generation_setting("cache_implementation") == "quantized":
         raise ExportError(f"{model} is configured to generate with a QuantizedCache. {_UNSUPPORTED}")
@@ -261,6 +267,11 @@ def predict(model: Any, input_ids: Tensor, count: int) -> Tensors:
     return {"scores": best.values, "tokens": best.indices}
 
 
+def predict_last(model: Any, input_ids: Tensor) -> Tensors:
+    """Return the logits after a whole text."""
+    return {"logits": _logits_at(model, {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}, None)}
+
+
 def _padded_on_the_left(ids: Tensor, mask: Tensor, past: int) -> tuple[Tensor, Tensor]:
     """Move each row's padding before its tokens, where the cache then has it. Padding after cached tokens raises."""
     count, total = ids.shape[1], mask.sum(1, keepdim=True)
@@ -313,10 +324,6 @@ def _rope_types(model: nn.Module) -> Iterator[str]:
     for layer in model.modules():
         kind = getattr(layer, "rope_type", None)  # one, or one for each type of attention
         yield from map(str, kind.values() if isinstance(kind, dict) else filter(None, [kind]))
-
-
-def _is_from(module: nn.Module, package: str, name: str) -> bool:
-    return any(cls.__name__ == name and cls.__module__.startswith(f"{package}.") for cls in type(module).__mro__)
 
 
 def _is_inside(path: str, ancestor: str) -> bool:

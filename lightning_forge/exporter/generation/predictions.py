@@ -1,16 +1,16 @@
-"""Holding a quantized language model to the model's own predictions, at every position of real text."""
+"""Holding a language model's file to the model's own predictions on real text."""
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from lightning_forge.exporter import notes
+from lightning_forge.exporter import compare, notes
 from lightning_forge.exporter.generation import graphs, huggingface
 from lightning_forge.exporter.generation.huggingface import GenerativeModel
-from lightning_forge.exporter.model.huggingface_cache import PAST, PRESENT
+from lightning_forge.exporter.generation.stepping import after_each_token, step_through
 from lightning_forge.exporter.model.reference import ReferenceModel
 from lightning_forge.exporter.verification.checks import LoadedFile
 
@@ -59,21 +59,32 @@ class RealTexts:
         with self.reference.ready():
             return [Predictions(**run({"input_ids": text[None], "count": _KEPT_TOKENS})) for text in self.texts]
 
-    def failures(self, file: LoadedFile) -> tuple[str, ...]:
-        """Feed an ONNX file all texts one token at a time, since it gives the logits of the last alone."""
-        runtime: Any = file.runtime
-        ids = nn.utils.rnn.pad_sequence(self.texts, batch_first=True)  # what follows a text's end is not looked at
-        pasts = {name: tensor for name, tensor in file.interface.tensors.items() if name.startswith(PAST)}
-        feed = {name: x.new_zeros(len(ids), x.shape[1], 0, x.shape[3]) for name, x in pasts.items()}
-        carried = {name.replace(PAST, PRESENT): name for name in pasts}
+    @functools.cached_property
+    def _last_logits(self) -> list[Tensor]:
+        run = functools.partial(graphs.run, self.reference, self.model.outer_path, huggingface.predict_last)
+        with self.reference.ready():
+            return [run({"input_ids": text[None]})["logits"][:, 0] for text in self.texts]
+
+    def mismatches(self, files: Sequence[LoadedFile], tolerance: float) -> tuple[str, ...]:
+        """Give a float file each text whole, so that whatever wraps the model and acts on some of its tokens shows."""
+        for text, want in zip(self.texts, self._last_logits if self.texts else (), strict=True):
+            (got,) = step_through(files, {"attention_mask": torch.ones_like(text)[None]}, text[None], len(text))
+            if not (error := compare.error_of(want, got)) <= tolerance:
+                return (
+                    f"After a real text of {len(text)} tokens, the logits are off by {error:.1e} of their scale from "
+                    f"the model's (tolerance {tolerance:.0e}). An adapter or wrapper does more than a file can hold.",
+                )
+        if self.texts:
+            notes.note(f"The logits matched after each of {len(self.texts)} real texts.")
+        return ()
+
+    def misses(self, files: Sequence[LoadedFile]) -> tuple[str, ...]:
+        """Hold a quantized file to the limits, at every position."""
+        ids = nn.utils.rnn.pad_sequence(self.texts, batch_first=True)
         scores, tokens = (
             nn.utils.rnn.pad_sequence([getattr(each, name) for each in self._expected]) for name in ("scores", "tokens")
         )
-        steps = []
-        for end in range(1, ids.shape[1] + 1):
-            feed |= {"input_ids": ids[:, end - 1 : end], "attention_mask": torch.ones_like(ids[:, :end])}
-            steps.append(Predictions(scores[end - 1], tokens[end - 1]).compare(runtime.step(feed, carried)[:, 0]))
-            feed = {}
+        steps = list(map(Predictions.compare, map(Predictions, scores, tokens), after_each_token(files, ids)))
         divergences, changes = (torch.stack(each, 1) for each in zip(*steps, strict=True))
         is_real = torch.arange(ids.shape[1]) < torch.tensor(list(map(len, self.texts)))[:, None]
         worse = max(divergences[is_real], divergences[::2][is_real[::2]], key=lambda each: float(each.mean()))

@@ -25,6 +25,7 @@ from lightning_forge.common.randomness import GENERATORS
 from lightning_forge.exporter import _torch
 from lightning_forge.exporter.model import closures
 from lightning_forge.exporter.model.guard import Guard
+from lightning_forge.exporter.swaps.layers.bitsandbytes import weight_count
 
 # Given a tensor and the module that holds it, returns the replica's tensor. The tensor itself stands for sharing it.
 Convert = Callable[[Tensor, nn.Module], Tensor]
@@ -207,6 +208,8 @@ class Replica:
     def _copy_tensor(self, tensor: Tensor) -> Tensor:
         if nn.parameter.is_lazy(tensor):
             return tensor
+        if weight_count(tensor) is not None:
+            return self._copy_quantized(tensor)
         new = self._convert(tensor, self._owner)
         if new is not tensor:
             new = new.detach()
@@ -222,6 +225,17 @@ class Replica:
             vars(new).update({name: item for name, item in vars(tensor).items() if not name.startswith("_")})
         self.guard.share(new)
         return new.requires_grad_(tensor.requires_grad and isinstance(tensor, nn.Parameter))
+
+    def _copy_quantized(self, weight: Tensor) -> Tensor:
+        """Its own `to` would move scales that it shares with the model, and its bytes may only look like floats."""
+        bits = nn.Parameter(weight.data.as_subclass(Tensor).view(torch.uint8), requires_grad=False)
+        data = self._convert(bits, self._owner).detach().view(weight.dtype)
+        if _torch.is_fake(data):
+            return nn.Parameter(data, requires_grad=False)
+        new = self._remember(weight, data.as_subclass(type(weight)))
+        self.guard.share(new)
+        vars(new).update(self._copy(vars(weight)))
+        return new  # type: ignore[no-any-return]
 
     def _copy_weak(self, reference: Any) -> Any:
         is_ref = type(reference) is weakref.ref

@@ -115,7 +115,8 @@ class Candidate:
 
     def failures(self, decided: Collection[tuple[str, str]]) -> list[str]:
         """Describe what misses the default limits, but for the outputs that another check has `decided` on."""
-        exempt = [name for key, name in self.file.outputs if (key, name) in decided]
+        is_decoder = self.draft.traced.request.settings.generate  # whose own check judges it
+        exempt = [name for key, name in self.file.outputs if is_decoder or (key, name) in decided]
         return agreement.misses(self._agreement, exempt=exempt) or self._source.independence.failures(self.file)
 
 

@@ -128,4 +128,5 @@ def checked(drafts: list[Draft], module: nn.Module, checks: Sequence[Check]) -> 
 def run_checks(checks: Sequence[Check], module: nn.Module, files: Sequence[LoadedFile]) -> CheckResult:
     """Return what all of the checks found."""
     with devices.full_precision():
-        return functools.reduce(operator.or_, (check(module, files) for check in checks), CheckResult())
+        result = functools.reduce(operator.or_, (check(module, files) for check in checks), CheckResult())
+    return result if result.decided else result | CheckResult(result.by_default)

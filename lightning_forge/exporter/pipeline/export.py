@@ -1,16 +1,17 @@
 """An export, from the request to the published files."""
 
 import contextlib
+import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
 
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import notes
-from lightning_forge.exporter.formats.registry import format_of, import_format
+from lightning_forge.exporter.formats.registry import format_of, import_format, is_model_folder
 from lightning_forge.exporter.generation import genai
 from lightning_forge.exporter.paths import output_paths, path_for
-from lightning_forge.exporter.pipeline import generation, publishing
+from lightning_forge.exporter.pipeline import folders, generation, publishing
 from lightning_forge.exporter.pipeline.attempts import Traces, export_file
 from lightning_forge.exporter.pipeline.drafts import Draft, checked
 from lightning_forge.exporter.pipeline.request import ExportRequest, subject_of
@@ -23,6 +24,7 @@ def run_export(request: ExportRequest) -> list[ExportReport]:
     for path in output_paths(request.paths, request.settings):
         publishing.check_writable_path(path)
     check_nothing_is_lost(request.paths, request.settings)
+    folders.check_folders(request)
     return [draft.report for draft in run_pipeline(request, publish=True)]
 
 
@@ -48,6 +50,8 @@ def run_pipeline(request: ExportRequest, *, publish: bool) -> list[Draft]:
         settings = subject.request.settings
         plan = generation.plan_generation(subject) if settings.generate else None
         suites = plan.suites if plan else subject.suites(guess_lengths=True)
+        for suite in suites:
+            subject.check_swaps(suite)
         own_checks = [plan.check] if plan else []
         checks = (*own_checks, *request.checks)
         fixed_lengths = functools.cache(lambda key: subject.suites(guess_lengths=False, only=key)[0])
@@ -65,7 +69,8 @@ def run_pipeline(request: ExportRequest, *, publish: bool) -> list[Draft]:
                     draft = request.device.run(export, file_format.device_problem).explained()
                 if draft.problem and (publish or not draft.may_be_cured_by_training):
                     raise ExportError(draft.problem)
-                files.append(draft.with_notes(found))
+                report = dataclasses.replace(draft.report, swaps=subject.swaps + draft.report.swaps)
+                files.append(dataclasses.replace(draft, report=report).with_notes(found))
 
             # Transform the verified files, and run the caller's checks on what is to be published.
             if any(draft.problem for draft in files):
@@ -79,12 +84,15 @@ def run_pipeline(request: ExportRequest, *, publish: bool) -> list[Draft]:
             if settings.quantize and is_onnx:
                 from lightning_forge.exporter.pipeline.quantization import quantized
 
-                drafts += quantized(files, subject.finished, checks, dry_run=not publish)
+                files = quantized(files, subject.finished, checks, dry_run=not publish)
             else:
-                drafts += checked(files, subject.finished, checks)
+                files = checked(files, subject.finished, checks)
+            files = list(map(plan.with_config, files)) if plan else files
+            of_model = dataclasses.replace(request, settings=settings)
+            drafts += folders.with_side_files(files, of_model, path) if is_model_folder(path) else files
 
         # Publish.
-        drafts = [(plan.with_config(draft) if plan else draft).with_notes(of_all_files) for draft in drafts]
+        drafts = [draft.with_notes(of_all_files) for draft in drafts]
         if publish:
             functools.reduce(operator.or_, (draft.notes for draft in drafts)).issue_warnings()
             drafts = [draft.with_settings(request.stored) for draft in drafts]

@@ -16,6 +16,7 @@ from lightning_forge.common.pytree import tree_map
 from lightning_forge.errors import ExportError, safe_cause, without_secrets
 from lightning_forge.exporter import devices, diagnostics
 from lightning_forge.exporter.formats.registry import format_of_file, import_format
+from lightning_forge.exporter.paths import existing_file
 from lightning_forge.exporter.pipeline.reporting import checksum, load_runtime
 from lightning_forge.exporter.report import ExportReport, TensorSpec
 from lightning_forge.exporter.runtimes.pytorch import TorchRuntime
@@ -27,7 +28,7 @@ def load_export(path: PathLike, *, device: str | torch.device | None = None) -> 
     `.pt2` and TorchScript files hold code, and must be trusted.
 
     Args:
-        path: The file, in any of the formats.
+        path: The file, in any of the formats, or a model folder.
         device: Where it is to run: "cpu", "cuda" or "cuda:N". The default is the type of device that verified it.
 
     Returns:
@@ -41,7 +42,7 @@ def load_export(path: PathLike, *, device: str | torch.device | None = None) -> 
         >>> load_export("model.onnx")(torch.randn(5, 4)).shape
         torch.Size([5, 2])
     """
-    report = ExportReport.load(as_path("path", path))
+    report = ExportReport.load(existing_file(as_path("path", path)))
     chosen = _device(report.device.partition(":")[0] if device is None else device)
     with _verified_copy(report) as file:
         try:

@@ -29,14 +29,16 @@ LARGE_BYTES = 2 * 10**9
 
 @dataclasses.dataclass(frozen=True)
 class Preflight:
-    """What a preflight left out, and the problems that it found and that training may cure."""
+    """What a preflight left out, the problems that it found and that training may cure, and why nothing was traced."""
 
-    skipped: tuple[str, ...]
-    mismatches: tuple[str, ...]
+    skipped: tuple[str, ...] = ()
+    mismatches: tuple[str, ...] = ()
+    untraced: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         outcome = "found a problem that training may cure" if self.mismatches else "passed"
-        return "\n  ".join([f"the preflight {outcome}{' in part' if self.skipped else ''}.", *self.skipped])
+        outcome = "could not trace the model" if self.untraced else outcome + " in part" * bool(self.skipped)
+        return "\n  ".join([f"the preflight {outcome}.", *self.skipped])
 
 
 def check_packages(paths: Sequence[str], settings: ExportSettings) -> None:
@@ -58,8 +60,8 @@ def check_destination(paths: Sequence[str], settings: ExportSettings) -> None:
 def run_preflight(request: ExportRequest, recovery_folders: Sequence[str] = ()) -> Preflight:
     """Try the export with the model's present weights, and publish nothing.
 
-    A model that is large, or whose weights are meta tensors, is only traced. The first of `recovery_folders` that has
-    the room will hold a copy of the weights during the export.
+    A model that is large, or whose weights are meta tensors, is only traced, unless that needs the weights' values.
+    The first of `recovery_folders` that has the room will hold a copy of the weights during the export.
     """
     request = dataclasses.replace(request, settings=dataclasses.replace(request.settings, weights=None))
     request = generation.locate_model(request)
@@ -68,7 +70,8 @@ def run_preflight(request: ExportRequest, recovery_folders: Sequence[str] = ()) 
     resources.check_room(module, request.paths, settings, recovery_folders, gathered=not has_data)
     if not has_data or weight_bytes(module, settings.file_dtype) > LARGE_BYTES:
         reason = "The model is over 2 GB" if has_data else "The weights are sharded"
-        return Preflight((f"{reason}, so no file was written, loaded or compared.", *_trace_only(request)), ())
+        if not (untraced := _trace_only(request)) or not has_data:
+            return Preflight((f"{reason}, so no file was written, loaded or compared.",), (), tuple(untraced))
     return Preflight((), tuple(draft.problem for draft in run_pipeline(request, publish=False) if draft.problem))
 
 

@@ -18,10 +18,13 @@ from lightning_forge.exporter.model.checkpoint import provenance
 from lightning_forge.exporter.model.inference import eager_inference, plain_replica, require_data
 from lightning_forge.exporter.model.observers import remove_callbacks_observers
 from lightning_forge.exporter.model.reference import ReferenceModel, with_best_reference
+from lightning_forge.exporter.model.replica import Replica
 from lightning_forge.exporter.model.targets import Target, note_unexported_layers, resolve_targets, with_named_method
 from lightning_forge.exporter.paths import check_paths
 from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.stored import storable
+from lightning_forge.exporter.swaps import Swap, inexact_paths, swapped
+from lightning_forge.exporter.verification import as_trained
 from lightning_forge.exporter.verification.checks import Check
 from lightning_forge.exporter.verification.suite import TestSuite, build_suite
 
@@ -87,6 +90,7 @@ class Subject:
         module: That model in the state in which it is evaluated, which is what the files hold.
         fast_path: Whether the user has the inference fast path of torch's transformer layers switched on.
         observed: Real calls, by submodule ("" for the whole model).
+        swaps: Those that `module` has already, because a file cannot be held to what they replace.
     """
 
     request: ExportRequest
@@ -94,6 +98,7 @@ class Subject:
     module: nn.Module
     fast_path: bool
     observed: Mapping[str, Observed] = dataclasses.field(default_factory=dict)
+    swaps: tuple[Swap, ...] = ()
 
     @property
     def targets(self) -> list[Target]:
@@ -142,6 +147,12 @@ class Subject:
 
         return self.with_reference(build)
 
+    def check_swaps(self, suite: TestSuite) -> None:
+        """Compare the model that gave the suite's outputs with the one that trained."""
+        if self.swaps:
+            trained = dataclasses.replace(self, module=self.finished)
+            trained.with_reference(lambda reference: as_trained.check(reference, suite, self.swaps))
+
 
 @contextlib.contextmanager
 def unobserved(request: ExportRequest) -> Iterator[Subject]:
@@ -156,8 +167,12 @@ def unobserved(request: ExportRequest) -> Iterator[Subject]:
 @contextlib.contextmanager
 def subject_of(request: ExportRequest) -> Iterator[Subject]:
     """Like `unobserved`, with its targets and their real calls. The model must have data."""
-    with unobserved(request) as subject:
+    with unobserved(request) as subject, contextlib.ExitStack() as stack:
         require_data(resolve_targets(subject.module, request.settings))
+        if paths := inexact_paths(subject.module, request.settings.swaps):
+            module = Replica(subject.module).module
+            swaps = stack.enter_context(swapped(module, {}, paths.__contains__))
+            subject = dataclasses.replace(subject, module=module, swaps=swaps)
         if request.run.samples and not request.settings.generate:
             subject = subject.with_reference(subject.observing)
         note_unexported_layers(subject.module, subject.targets)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import os
 from collections.abc import Iterator
 
@@ -47,8 +46,6 @@ _FACTS_OF_THE_FILE = (
     "settings",
 )
 
-_log = logging.getLogger(__name__)
-
 
 def run_verify(request: ExportRequest) -> list[ExportReport]:
     """Compare the file of each path and submodule with the model, and write nothing."""
@@ -64,7 +61,8 @@ def run_verify(request: ExportRequest) -> list[ExportReport]:
             with notes.collected() as of_check:
                 result = run_checks(checks, subject.finished, [file for file, _ in results])
             for file, own in results:
-                failures = (*(() if result.decided >= {*file.outputs} else file.report.failures), *result.failures)
+                is_decided = file.report.quantization and (plan or result.decided >= {*file.outputs})
+                failures = (*(() if is_decided else file.report.failures), *result.failures)
                 found = of_all_files | own | of_check
                 facts = {"failures": failures, "metrics": dict(result.metrics), "notes": found.for_report()}
                 reports.append(dataclasses.replace(file.report, passed=not failures, **facts))  # type: ignore[arg-type]
@@ -85,6 +83,7 @@ def _verify_file(
             given or dataclasses.replace(subject, request=request).suites(guess_lengths=False, only=key, known=known)[0]
         )
         notes.add(suite.notes)
+        subject.check_swaps(suite)
         suite = graphs.in_place_suite(suite) if given and graphs.IN_PLACE in stored.fused else suite
         if settings.quantize in ("int8", "int4") and not stored.dtype:  # another tool's file
             stored = dataclasses.replace(stored, quantization=settings.quantize)
@@ -125,12 +124,9 @@ def _verify_quantized(runtime: Runtime, suite: TestSuite, tolerance: float | Non
 
 def _stored(path: str, file: str, declared: FileInfo) -> ExportReport:
     """The report beside the file if it describes these very bytes, or else one with only the facts about them."""
-    report, sha256 = ExportReport(path, False, ""), reporting.checksum(file)
-    try:
-        if (beside := ExportReport.load(path)).sha256 == sha256:
-            report = beside
-    except ExportError:
-        _log.debug("%s has no readable report.", path, exc_info=True)
+    report, sha256 = ExportReport.beside(path), reporting.checksum(file)
+    if report is None or report.sha256 != sha256:
+        report = ExportReport(path, False, "")
     data = {name: reporting.checksum(os.path.join(os.path.dirname(file), name)) for name in declared.data}
     size = reporting.size_of(file, data)
     report = dataclasses.replace(report, format=format_of_file(path, file))

@@ -71,7 +71,8 @@ class OnnxSession:
 
     def step(self, tensors: Tensors, carried: dict[str, str]) -> torch.Tensor:
         """Return the first output. Those in `carried` stay in the runtime, and are inputs of the next step."""
-        return torch.from_numpy(self._session.step(self.arrays(tensors), carried))
+        with _current_gpu_kept(self.device):
+            return torch.from_numpy(self._session.step(self.arrays(tensors), carried))
 
     def arrays(self, tensors: Tensors) -> dict[str, Any]:
         """Return those of `tensors` that a float32 file takes."""

@@ -55,9 +55,9 @@ class Session:
         return time.process_time() - start
 
     def step(self, inputs: dict[str, Array], carried: dict[str, str]) -> Array:
-        """Return the first output, and keep those in `carried` here as inputs of the next step."""
+        """Return the first output, and keep the inputs for the next step, with the outputs in `carried` among them."""
         first, *others = self._session.run([self._session.get_outputs()[0].name, *carried], self._carried | inputs)
-        self._carried = dict(zip(carried.values(), others, strict=True))
+        self._carried |= inputs | dict(zip(carried.values(), others, strict=True))
         return first  # type: ignore[no-any-return]
 
     def run(self, inputs: dict[str, Array]) -> tuple[list[Array], float]:

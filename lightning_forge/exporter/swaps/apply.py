@@ -15,6 +15,8 @@ from lightning_forge.common.edits import applied
 from lightning_forge.common.names import qualified_name, suggest
 from lightning_forge.errors import ExportError, ForgeWarning
 from lightning_forge.exporter.swaps import registry
+from lightning_forge.exporter.swaps.layers import transformers
+from lightning_forge.exporter.swaps.layers.base import Patch
 from lightning_forge.exporter.swaps.registry import Factory, Layer, Swaps
 
 _ROOT_CHILD = "portable"
@@ -65,10 +67,20 @@ def swapped(
     """Make the swaps whose path is `wanted`."""
     with contextlib.ExitStack() as undo:
         swapper = _Swapper(module, swaps, wanted, undo)
-        swapper.swap_functions()
+        swapper.patch([*transformers.attention_kernels(module), *registry.patched_functions(module)])
         swapper.swap_children(module, "")
         swapper.swap_root()
         yield tuple(swapper.made)
+
+
+def inexact_paths(module: nn.Module, swaps: Swaps | None) -> set[str]:
+    """Return where built-in swaps replace quantized layers or attention kernels, and so change the result a little."""
+    own = registry.check_swaps(swaps) | registry.REGISTERED
+    return {patch.path for patch in transformers.attention_kernels(module)} | {
+        path
+        for path, layer in module.named_modules(remove_duplicate=False)
+        if registry.built_in_swap(layer) in registry.INEXACT and path not in own and not registry.key_for(layer, own)
+    }
 
 
 class _Swapper:
@@ -88,12 +100,14 @@ class _Swapper:
         self.visited: set[int] = set()
         self.replacements: dict[tuple[int, int], nn.Module | None] = {}
 
-    def swap_functions(self) -> None:
-        for path, namespace, name, portable in registry.patched_functions(self.root):
+    def patch(self, patches: list[Patch]) -> None:
+        for path, namespace, name, portable in patches:
             if self.wanted(path):
-                original = namespace[name]
+                names = [
+                    each if isinstance(each, str) else qualified_name(each) for each in (namespace[name], portable)
+                ]
                 self._set(namespace, name, portable)
-                self.made.append(Swap(path, qualified_name(original), qualified_name(portable)))
+                self.made.append(Swap(path, *names))
 
     def swap_children(self, parent: nn.Module, prefix: str) -> None:
         """Swap from the leaves up, so that a replacement takes over children that are already portable."""

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from lightning_forge.common.edits import Edit, applied
 from lightning_forge.common.names import qualified_name
 from lightning_forge.exporter.swaps import registry
 from lightning_forge.exporter.swaps.apply import Swap
+from lightning_forge.exporter.swaps.layers.base import recast
 
 _LORA_FORWARDS = {f"peft.tuners.lora.layer.{name}.forward" for name in ("Linear", "Embedding", "_ConvNd")}
 # The layers that are linear in their weight. A quantized or otherwise modified one has another `forward`.
@@ -68,7 +68,8 @@ def _can_merge(layer: Any) -> bool:
 
 def _merged_layer(layer: Any) -> nn.Module:
     """Let PEFT merge into a copy of the base layer, in at least float32."""
-    twin, base = _shallow_copy(layer), _shallow_copy(layer.base_layer)
+    twin: Any = recast(layer)
+    base: Any = recast(layer.base_layer)
     twin.base_layer, dtype = base, base.weight.dtype
     for name, weight in list(base.named_parameters(recurse=False)):
         wide = weight.detach().to(torch.promote_types(dtype, torch.float32), copy=True)
@@ -78,12 +79,6 @@ def _merged_layer(layer: Any) -> nn.Module:
     for name, weight in list(base.named_parameters(recurse=False)):
         setattr(base, name, nn.Parameter(weight.detach().to(dtype), requires_grad=False))
     return base  # type: ignore[no-any-return]
-
-
-def _shallow_copy(layer: nn.Module) -> Any:
-    twin = object.__new__(type(layer))
-    vars(twin).update({name: copy.copy(v) if isinstance(v, dict | list) else v for name, v in vars(layer).items()})
-    return twin
 
 
 def _redirect(layer: Any, merged: nn.Module) -> list[Edit]:

@@ -6,12 +6,23 @@ Layers are recognized by name, so none of their libraries is imported.
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
 from lightning_forge.common.arguments import import_object
-from lightning_forge.exporter.swaps.layers import apex, flash_attn, liger, megatron, nemo, transformer_engine
+from lightning_forge.exporter.swaps.layers import (
+    apex,
+    bitsandbytes,
+    flash_attn,
+    liger,
+    megatron,
+    nemo,
+    torchao,
+    transformer_engine,
+    transformers,
+)
+from lightning_forge.exporter.swaps.layers.base import Patch
 
 Layer = str | type[nn.Module]
 Factory = Callable[[Any], nn.Module | None]
@@ -21,19 +32,12 @@ FactoryT = TypeVar("FactoryT", bound=Callable[..., Any])
 REGISTERED: dict[Layer, Factory] = {}
 BUILT_IN: dict[Layer, Factory] = {
     name: portable
-    for library in (apex, nemo, megatron, transformer_engine, liger, flash_attn)
+    for library in (apex, nemo, megatron, transformer_engine, liger, flash_attn, bitsandbytes, torchao)
     for name, portable in library.SWAPS.items()
 }
+# The swaps of layers that round too coarsely to be the reference for a file.
+INEXACT = (*bitsandbytes.SWAPS.values(), *torchao.SWAPS.values())
 _PACKAGES = {str(name).partition(".")[0] for name in BUILT_IN}
-
-
-class PatchedFunction(NamedTuple):
-    """A function of a kernel library at `namespace[name]`, and what can stand in for it."""
-
-    path: str
-    namespace: dict[str, Any]
-    name: str
-    portable: Callable[..., Any]
 
 
 def register_swap(layer: str | type[nn.Module]) -> Callable[[FactoryT], FactoryT]:
@@ -114,6 +118,8 @@ def built_in_swap(layer: nn.Module) -> Factory | None:
     """Return the built-in swap for the `forward` that `layer` really runs, which may be set on the instance."""
     forward = getattr(vars(layer).get("forward"), "__func__", vars(layer).get("forward"))
     name: Layer | None = None
+    if transformers.is_experts(layer):
+        return transformers.TransformersExperts
     if forward is None or forward is type(layer).forward:
         if any(_package(cls) in _PACKAGES for cls in type(layer).__mro__):
             name = key_for(layer, BUILT_IN)
@@ -128,19 +134,20 @@ def tf32_layers(module: nn.Module) -> list[str]:
     return [path for path, layer in module.named_modules() if transformer_engine.computes_in_tf32(layer)]
 
 
-def patched_functions(module: nn.Module) -> Iterator[PatchedFunction]:
-    """Yield what Liger has patched that no layer swap covers: other `forward`s, and functions in the model's files."""
+def patched_functions(module: nn.Module) -> Iterator[Patch]:
+    """Yield the patches that no layer swap covers: other `forward`s, and Liger's functions in the model's files."""
+    yield from transformers.hub_kernels(module)
     files: dict[str, None] = {}
     for path, layer in module.named_modules():
         files |= dict.fromkeys(cls.__module__ for cls in type(layer).__mro__)
         forward = getattr(vars(layer).get("forward"), "__func__", None)
         if _package(forward) == liger.PACKAGE and built_in_swap(layer) is None:
-            yield PatchedFunction(path, vars(layer), "forward", MethodType(type(layer).forward, layer))
+            yield Patch(path, vars(layer), "forward", MethodType(type(layer).forward, layer))
     for file in files:
         namespace = vars(sys.modules[file]) if file in sys.modules else {}
         for name, value in list(namespace.items()):
             if type(value) is FunctionType and _package(value) == liger.PACKAGE and value.__name__ in liger.FUNCTIONS:
-                yield PatchedFunction(f"{file}.{name}", namespace, name, liger.FUNCTIONS[value.__name__])
+                yield Patch(f"{file}.{name}", namespace, name, liger.FUNCTIONS[value.__name__])
 
 
 def _package(definition: object) -> str:

@@ -78,7 +78,7 @@ class Editor:
     def constant(self, data: Any) -> ir.Value:
         """Add an initializer. Python's integers become int64."""
         tensor = ir.tensor(np.asarray(data), name=next(self._names))
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

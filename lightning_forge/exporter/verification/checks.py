@@ -38,17 +38,20 @@ class CheckResult:
         failures: Why the files may not be published, in whole sentences.
         metrics: Each metric's value for the model and for the files.
         decided: The outputs of which the check decides how much accuracy they may lose, each after its target's key.
+        by_default: Failures of a default limit, which count only if no check has `decided` on an output.
     """
 
     failures: tuple[str, ...] = ()
     metrics: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     decided: frozenset[tuple[str, str]] = frozenset()
+    by_default: tuple[str, ...] = ()
 
     def __or__(self, other: "CheckResult") -> "CheckResult":
         return CheckResult(
             self.failures + other.failures,
             {**self.metrics, **other.metrics},
             self.decided | other.decided,
+            self.by_default + other.by_default,
         )
 
 

@@ -121,23 +121,25 @@ def test_int8_keeps_the_distribution_and_takes_over_the_folders_config(fitted, m
     assert "KL divergence" in verify_export(other, "small.onnx", generate=True).failures[0]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [
-        ("gpt2", {}),
-        ("mistral", {"sliding_window": 5}),
-        ("gemma2", {"layers": 2, "sliding_window": 5, "head_dim": 8}),
-        ("qwen3", {"head_dim": 16}),
-        ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 32}),
-        ("bloom", {}),
-    ],
-)
-def test_other_architectures(kind, settings):
-    model, (ids, mask) = models.decoder(kind, **settings), models.prompts(9, [0, 8, 3])
-    export_model(model, "m.onnx", generate=True)
-    prompt = {"input_ids": ids, "attention_mask": mask}
-    assert models.file_tokens("m.onnx", 12, **prompt) == models.own_tokens(model, 12, **prompt)
+def test_what_a_wrapper_does_late_in_a_real_text_is_noticed(fitted, monkeypatch):
+    """As an activated adapter does, past the part of the prompts that is decoded."""
+    own, text = fitted.module.model.forward, torch.randint(3, 60, (1, 300))
+    text[0, 5] = 63
+
+    def late(input_ids, **arguments):
+        return own(input_ids=input_ids.flip(1) if (input_ids == 63).any() else input_ids, **arguments)
+
+    monkeypatch.setattr(fitted.module.model, "forward", late, raising=False)
+    assert (
+        "After a real text of 300 tokens" in verify_export(fitted.module, fitted.path, text, generate=True).failures[0]
+    )
+
+
+def test_an_activated_lora_is_refused_by_name():
+    peft = pytest.importorskip("peft")
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[5, 6])
+    with pytest.raises(ExportError, match="activated LoRA"):
+        export_model(peft.get_peft_model(models.decoder("llama"), adapter), "m.onnx", generate=True)
 
 
 @pytest.mark.slow

@@ -69,6 +69,7 @@ class Run:
         attributes: Returns the attributes that a submodule's replica gets.
         prepare: Does to a replica what callbacks did to the model before each validation.
         needs_validation_calls: Whether it is an error that the validation does not call the exported method.
+        data: Its data module and loaders, which may hold a tokenizer.
         provenance: Its step and epoch, for the file's metadata.
         notes: What else the report should say about it.
     """
@@ -82,6 +83,7 @@ class Run:
     attributes: Callable[[nn.Module], Mapping[str, Any]] = vars
     prepare: Callable[[Replica], None] = lambda replica: None
     needs_validation_calls: bool = False
+    data: Sequence[Any] = ()
     provenance: Mapping[str, str] = dataclasses.field(default_factory=dict)
     notes: Notes = dataclasses.field(default_factory=Notes)
 

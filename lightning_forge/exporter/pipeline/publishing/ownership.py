@@ -4,6 +4,7 @@ A report vouches for a file by its checksum. A file and its report cannot be rep
 journal beside them vouches for both versions. A killed export thus leaves nothing that the next one would refuse.
 """
 
+import contextlib
 import functools
 import hashlib
 import logging
@@ -12,7 +13,7 @@ from collections.abc import Mapping
 
 import fsspec
 
-from lightning_forge.common.files import located
+from lightning_forge.common.files import join_inside, located
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter.formats.base import DATA_FILE
 from lightning_forge.exporter.formats.registry import FORMATS
@@ -47,6 +48,10 @@ class Place:
         """Return the path of another file in the folder."""
         return posixpath.join(self.folder, name)
 
+    def backup_of(self, file: str) -> str:
+        """Return where a file of the earlier export waits while it is replaced."""
+        return self.beside(f".{posixpath.relpath(file, self.folder).replace('/', '.')}.earlier")
+
     def checksum(self, file: str) -> str | None:
         """Return the SHA-256 of a file, or None if there is none, or it is empty."""
         try:
@@ -64,7 +69,10 @@ class Place:
     def own_side_files(self) -> list[str]:
         """Return the earlier export's side files that are as it wrote them."""
         written = self.earlier.side_checksums if self.earlier else {}
-        files = {self.beside(posixpath.basename(name)): sha256 for name, sha256 in written.items()}
+        files = {}
+        for name, sha256 in written.items():
+            with contextlib.suppress(ValueError):  # a report is data, and may name any path
+                files[join_inside(self.folder, name)] = sha256
         return [file for file, sha256 in files.items() if self.checksum(file) == sha256]
 
     def own_data(self) -> list[str]:

@@ -13,7 +13,7 @@ import posixpath
 import uuid
 from collections.abc import Mapping, Sequence
 
-from lightning_forge.common.files import duplicate, is_local, located, move, remove_if_possible
+from lightning_forge.common.files import duplicate, is_local, located, make_folder, move, remove_if_possible
 from lightning_forge.errors import ExportError, safe_cause
 from lightning_forge.exporter.pipeline.publishing.ownership import Place
 from lightning_forge.exporter.pipeline.publishing.staging import Stage, folder_lock, writing
@@ -33,6 +33,7 @@ class _File:
         return self.target == self.place.target + REPORT_SUFFIX
 
     def put_in_place(self) -> None:
+        make_folder(self.place.filesystem, posixpath.dirname(self.target))
         move(self.place.filesystem, self.source, self.target)
 
     def remove(self) -> None:
@@ -56,9 +57,9 @@ class _Plan:
         self.data += [_File(place, sources[each], place.beside(each)) for each in report.external_data]
         for target in (*(file.target for file in own), *place.own_side_files()):
             if place.filesystem.exists(target) and all(file.target != target for file in self.old):
-                self.old.append(_File(place, place.beside(f".{posixpath.basename(target)}.earlier"), target))
+                self.old.append(_File(place, place.backup_of(target), target))
         stale = [file for file in place.own_data() if posixpath.basename(file) not in report.external_data]
-        of_killed_export = [place.beside(f".{posixpath.basename(file.target)}.earlier") for file in own]
+        of_killed_export = [place.backup_of(file.target) for file in own]
         self.leftovers += [(place, file) for file in (*stale, *of_killed_export, place.journal)]
         self.leftovers += [(place, file.source) for file in self.old if file.place is place]
 

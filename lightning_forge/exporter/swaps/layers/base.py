@@ -1,7 +1,7 @@
 """The base class and the arithmetic of the built-in replacements."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,15 @@ _SHARED = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
+
+
+class Patch(NamedTuple):
+    """A kernel, or its name, at `namespace[name]` of the submodule or function `path`, and what can stand in for it."""
+
+    path: str
+    namespace: dict[str, Any]
+    name: str
+    portable: Any
 
 
 class PortableLayer(nn.Module):
@@ -45,6 +54,14 @@ class PortableLayer(nn.Module):
             if name.startswith("_"):
                 raise
             return self._read_original(name)
+
+
+def recast(layer: nn.Module, cls: type[nn.Module] | None = None, **weights: nn.Parameter) -> nn.Module:
+    """Return a shallow copy of `layer`, as an instance of `cls` and with other `weights`."""
+    twin = object.__new__(cls or type(layer))
+    vars(twin).update({name: copy.copy(v) if isinstance(v, dict | list) else v for name, v in vars(layer).items()})
+    twin._parameters.update(weights)
+    return twin
 
 
 def refuse_slices(ranks: int) -> None:

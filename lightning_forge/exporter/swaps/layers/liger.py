@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_forge.exporter.swaps.layers.base import PortableLayer, gelu_tanh, layer_norm, rms_norm, upcast
+from lightning_forge.exporter.swaps.layers.experts import RoutedExperts
 
 PACKAGE = "liger_kernel"
 
@@ -67,16 +68,16 @@ class ReLUSquared(PortableLayer):
         return functional.relu(x).pow(2)
 
 
-class Experts(PortableLayer):
-    """Every expert sees every token, and those that were not chosen count for zero. No shape depends on the routing."""
+class Experts(RoutedExperts):
+    """With SwiGLU."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        tokens = hidden_states.flatten(0, -2)
-        experts = torch.arange(self.down_proj.shape[0], device=tokens.device)[:, None, None]
-        shares = ((top_k_index.flatten(0, -2) == experts) * top_k_weights.flatten(0, -2)).sum(-1, keepdim=True)
-        gate, up = (tokens.unsqueeze(0) @ self.gate_up_proj.mT).chunk(2, dim=-1)
-        outputs: Tensor = (functional.silu(gate) * up * shares.to(tokens.dtype)) @ self.down_proj.mT
-        return outputs.sum(0).reshape(hidden_states.shape)
+        return self.mix(hidden_states, top_k_index, top_k_weights, _swiglu)
+
+
+def _swiglu(joined: Tensor) -> Tensor:
+    gate, up = joined.chunk(2, dim=-1)
+    return functional.silu(gate) * up
 
 
 def rotary(
