@@ -208,7 +208,8 @@ def _top(tensor: Tensor) -> int:
 
 
 def _is_constant(tensor: Tensor) -> bool:
-    first = tensor.flatten()[:1]
+    tensor = tensor.flatten()
+    first = tensor[:1]
     return bool(((tensor - first).abs() < 1e-30).all() if tensor.is_floating_point() else (tensor == first).all())
 
 

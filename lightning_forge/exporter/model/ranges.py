@@ -20,8 +20,8 @@ _PLACEHOLDER = 1e30  # as the largest float32 is, for which a narrower model tak
 def layers_in_need(
     reference: ReferenceModel, interface: Interface, calls: Iterable[Tensors], dtype: torch.dtype
 ) -> frozenset[str]:
-    """Return the paths of the modules that compute a large angle, or a value near the largest of `dtype`."""
-    watch = _Watch(torch.finfo(dtype).max / 2, interface.target.owner_name)
+    """Return the paths of the modules that compute a large angle or a huge value, or whose epsilon would be zero."""
+    watch = _Watch(torch.finfo(dtype), interface.target.owner_name)
     with reference.ready():
         for tensors in calls:
             replica = reference.replica()
@@ -33,9 +33,10 @@ def layers_in_need(
 
 
 class _Watch(TorchFunctionMode):
-    def __init__(self, limit: float, owner: str) -> None:
+    def __init__(self, dtype: torch.finfo, owner: str) -> None:
         super().__init__()
-        self._limit, self._running, self.found = limit, [owner], set[str]()
+        self._limit, self._least = dtype.max / 2, dtype.tiny * dtype.eps
+        self._running, self.found = [owner], set[str]()
 
     def follow(self, path: str, layer: nn.Module) -> None:
         def enter(_: nn.Module, args: Any, kwargs: Any) -> None:
@@ -52,6 +53,9 @@ class _Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func in _PERIODIC and args and args[0].numel() and args[0].abs().max() > _LARGEST_ANGLE:
+            self.found.add(self._running[-1])
+        numbers = [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, float)]
+        if any(0 < abs(x) < self._least for x in numbers) and not getattr(func, "__name__", "").endswith("_norm"):
             self.found.add(self._running[-1])
         self._look_at(result)
         return result

@@ -53,7 +53,7 @@ def _wide_layers(suite: TestSuite, dtype: torch.dtype) -> frozenset[str]:
     cases = [case.tensors for case in suite.cases if case.expectation is not Expectation.MAY_RAISE]
     if found := ranges.layers_in_need(suite.reference, suite.interface, cases, dtype):
         names = listing(sorted(path or "the model itself" for path in found), 6)
-        notes.note(f"These compute in float32, as their values are too large for {dtype_name(dtype)}: {names}.")
+        notes.note(f"These compute in float32, as {dtype_name(dtype)} cannot hold their values: {names}.")
     return found
 
 

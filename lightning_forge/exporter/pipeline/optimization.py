@@ -48,7 +48,7 @@ def _fused(source: Draft, style: fusion.Style) -> Draft | None:
     with remote_module(fusion.__name__) as fuser, publishing.writing(draft.stage.path):
         if (result := fuser.fuse(source.stage.file, draft.stage.file, style)) is None:
             return None
-    sha256, data, counts = result
+    sha256, data, counts, unfused = result
     suite, limits = draft.suite, draft.report.limits
     if graphs.IN_PLACE in counts:
         suite, limits = graphs.in_place_suite(suite), (*limits, graphs.IN_PLACE_LIMIT)
@@ -60,6 +60,7 @@ def _fused(source: Draft, style: fusion.Style) -> Draft | None:
     if verdict.failures:
         raise ExportError(verdict.failures[0].text)
     facts = {"errors": verdict.errors, "checks": tuple(verdict.checks), "latency_ms": verdict.latency_ms}
-    return dataclasses.replace(draft, suite=suite, verdict=verdict).written(
-        sha256, data, fused=counts, limits=limits, **facts
-    )
+    draft = dataclasses.replace(draft, suite=suite, verdict=verdict)
+    left = f"{unfused} attention layers of {draft.report.path} were not fused, as they are of a kind that is not recognized."
+    said = notes.Notes({left: True} if unfused and style != "unfused" else {})
+    return draft.written(sha256, data, fused=counts, limits=limits, **facts).with_notes(said)

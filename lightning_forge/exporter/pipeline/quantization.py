@@ -23,6 +23,7 @@ from lightning_forge.exporter.verification.checks import Check, CheckResult
 from lightning_forge.exporter.verification.latency import in_turns, median_latency
 
 _CLEARLY_FASTER = 0.97  # a later form must be, so that noise does not decide
+_MOSTLY_FLOAT = 0.5
 _GIVE_DATA = "Give real batches in `check_inputs`, or export a method that the steps call."
 
 _log = logging.getLogger(__name__)
@@ -149,16 +150,20 @@ def _cpu_ms(sources: list[FloatFile], trials: list[_Trial]) -> list[float]:
 def _remarks(sources: list[FloatFile], best: _Trial, time_ratio: float) -> dict[str, bool]:
     """What the report says about the choice, and whether each is a warning."""
     first, said = sources[0].draft, dict[str, bool]()
-    settings, path, is_float = first.traced.request.settings, first.report.path, best.name == "float"
-    if not any(source.has_data for source in sources) and any(source.layers for source in sources):
+    settings, is_float = first.traced.request.settings, best.name == "float"
+    path = " with ".join(source.draft.report.path for source in sources)
+    is_judged = settings.generate and len(sources) > 1 and not is_float  # by decoding, whose note says from what
+    if not is_judged and not any(source.has_data for source in sources) and any(source.layers for source in sources):
         outcome = "stays in float" if is_float else f"is {best.name}, and its accuracy on real data is not known"
         said[f"With too little real data, {path} {outcome}. {_GIVE_DATA}"] = is_float or not settings.generate
     elif time_ratio > 1:
         said[f"{path} is not faster in {best.name[:4]} than in float on this CPU."] = True
     if settings.quantize == "int4" and best.name != INT4:
-        said[f"{path} is in 8 bits, as no form with 4 held the limits."] = True
+        said[f"{path} is in 8 bits, as no form with 4-bit linear layers holds the limits."] = True
     if best.name != "float":
         error = max(first.report.errors.values())
+        if (ratio := best.drafts[0].report.size_bytes / first.report.size_bytes) > _MOSTLY_FLOAT and not best.wider:
+            said[f"{path} is {ratio:.0%} of its size in float, as much of it is not the weights of layers."] = False
         said[f"The float file matched the model to {error:.1e} on {first.report.device}."] = False
     if best.wider:
         names = [name for source in sources for name in source.names(best.wider)]

@@ -16,6 +16,8 @@ _TESTED_DISTANCE = 64
 class Attention:
     """`softmax(scale * query @ key.T + sum(biases)) @ value`, with the axes batch, head, token and feature.
 
+    The axis of the heads may be missing, or be part of that of the batch, as in `nn.MultiheadAttention`.
+
     Attributes:
         key: It may have its last two axes swapped, as `is_key_transposed` says, and fewer heads than `query`.
         fills: Conditions, each with what the scores become where it is true and where it is not. None leaves them.
@@ -50,6 +52,17 @@ def find_attention(graph: ir.Graph) -> list[Attention]:
     return [found for node in graph if node.op_type == "Softmax" and (found := _match(node)) is not None]
 
 
+def count_unfused(graph: ir.Graph) -> int:
+    """Return how often the result of a softmax over several rows for each sample is multiplied with a matrix."""
+
+    def feeds_product(node: ir.Node, steps: int) -> bool:
+        is_product = node.op_type in ("MatMul", "Einsum")
+        return is_product or (steps > 0 and any(feeds_product(each, steps - 1) for each in node.successors()))
+
+    softmaxes = [node for node in graph if node.op_type == "Softmax" and len(sizes(node.outputs[0])) not in (1, 2)]
+    return sum(feeds_product(node, 3) for node in softmaxes)
+
+
 def match_rotation(value: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value] | None:
     """Return `x`, `cos` and `sin` if `value` is `x * cos + cat(-second half of x, first half) * sin`."""
     for straight, crossed in _either_way(value, "Add"):
@@ -72,7 +85,11 @@ def _either_way(value: ir.Value, operator: str) -> Iterator[list[ir.Value]]:
 
 def _match(softmax: ir.Node) -> Attention | None:
     scores, weights = softmax.inputs[0], softmax.outputs[0]
-    if scores is None or len(sizes(weights)) != 4 or attribute(weights, "axis", -1) not in (-1, 3):
+    if (
+        scores is None
+        or (rank := len(sizes(weights))) not in (3, 4)
+        or attribute(weights, "axis", -1) % rank < rank - 1
+    ):
         return None
     while _next(weights, "Cast", "Identity"):
         weights = weights.consumers()[0].outputs[0]
@@ -93,6 +110,12 @@ def _match(softmax: ir.Node) -> Attention | None:
         if scale != 1:  # it would apply to that mask too
             return None
     (query, of_query), (key, of_key) = map(_unscaled, operands(scores, "MatMul"))
+    if rank == 3:
+        value, output = operands(product.outputs[0], "MatMul")[1], product.outputs[0]
+        batches = [sizes(each)[0] for each in (query, key, value) if len(sizes(each)) == 3]
+        if batches != sizes(weights)[:1] * 3 or not all(isinstance(sizes(each)[2], int) for each in (query, value)):
+            return None
+        return Attention(query, key, value, True, scale * of_query * of_key, tuple(biases), tuple(fills), None, output)
     is_transposed = attribute(key, "perm") != (0, 1, 3, 2)
     key, of_plain_key = (key, 1.0) if is_transposed else _unscaled(operands(key, "Transpose")[0])
     output = product.outputs[0]
@@ -136,8 +159,8 @@ def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:
 
 def _leads_to_product(value: ir.Value) -> bool:
     steps = operands(value, "Mul", "Div", "Add", "Where", "Cast")
-    is_product = bool(operands(value, "MatMul")) and len(sizes(value)) == 4
-    return is_product or any(len(sizes(each)) == 4 and _leads_to_product(each) for each in steps)
+    is_product = bool(operands(value, "MatMul")) and len(sizes(value)) > 2
+    return is_product or any(len(sizes(each)) > 2 and _leads_to_product(each) for each in steps)
 
 
 def _unrepeated(value: ir.Value) -> ir.Value:

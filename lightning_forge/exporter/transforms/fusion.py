@@ -9,7 +9,13 @@ from onnxscript import ir, rewriter
 from onnxscript.rewriter.ort_fusions import skip_normalization
 
 from lightning_forge.exporter.formats.onnx import storage
-from lightning_forge.exporter.transforms.attention import SWAP_HEADS, Attention, find_attention, match_rotation
+from lightning_forge.exporter.transforms.attention import (
+    SWAP_HEADS,
+    Attention,
+    count_unfused,
+    find_attention,
+    match_rotation,
+)
 from lightning_forge.exporter.transforms.graph import MICROSOFT, Editor, attribute, constant, operands, scalar, sizes
 
 # What attention becomes. The first two write a decoder's cache in place. "packed" also keeps padding out of the cache,
@@ -21,11 +27,12 @@ _NORM = "SimplifiedLayerNormalization"
 _INT32 = int(ir.DataType.INT32)
 
 
-def fuse(source: str, target: str, style: Style) -> tuple[str, dict[str, str], dict[str, int]] | None:
+def fuse(source: str, target: str, style: Style) -> tuple[str, dict[str, str], dict[str, int], int] | None:
     """Write `source` to `target` with fused operators.
 
     Returns:
-        The checksums, as `storage.save`, and how often each operator occurs. None if `style` does not fit the graph.
+        The checksums, as `storage.save`, how often each operator occurs, and how many attentions are left. None if
+        `style` does not fit the graph.
     """
     model = ir.load(source)
     fuser = _Fuser(Editor(model, "fused"))
@@ -35,13 +42,14 @@ def fuse(source: str, target: str, style: Style) -> tuple[str, dict[str, str], d
             return None
     else:
         for attention in found:
-            fuser.fuse_plain(attention)
+            (fuser.fuse_plain if len(sizes(attention.query)) == 4 else fuser.fuse_single_head)(attention)
     fuser.finish()
     rewriter.rewrite(model, rewriter.RewriteRuleSet([_RMS_RULE], commute=True))
     skip_normalization.fuse_skip_rms_normalization(model)
     skip_normalization.fuse_skip_layer_normalization(model)
     counts = collections.Counter(node.op_type for node in model.graph if node.domain or node.op_type == _NORM)
-    return *storage.save(model, target), dict(counts)
+    unfused = count_unfused(model.graph)
+    return *storage.save(model, target), dict(counts), unfused
 
 
 class _Fuser:
@@ -65,6 +73,13 @@ class _Fuser:
         inputs = (query, key, value, bias, None, self._mask(found, query, self._size(value, axis)))
         self._finish(found, op("MultiHeadAttention", *inputs, domain=MICROSOFT, num_heads=heads, scale=found.scale))
 
+    def fuse_single_head(self, found: Attention) -> None:
+        op, key = self._op, self._op("Transpose", found.key, perm=(0, 2, 1))
+        if (mask := self._mask(found, found.query, self._size(key, 1), has_heads=False)) is not None:
+            mask = op("Unsqueeze", mask, [1])
+        inputs = (found.query, key, found.value, None, None, mask)
+        op.replace(found.output, op("MultiHeadAttention", *inputs, domain=MICROSOFT, num_heads=1, scale=found.scale))
+
     def fuse_cached(self, layers: list[Attention], *, is_packed: bool) -> bool:
         """Return whether the graph is a decoder whose whole cache is read by these layers alone."""
         op, inputs = self._op, {value.name: value for value in self._op.graph.inputs}
@@ -72,6 +87,8 @@ class _Fuser:
         parts = [operands(each, "Concat") for found in layers for each in (found.key, found.value)]
         pasts = [pair[0] for pair in parts if len(pair) == 2]
         if ids is None or mask is None or not pasts or len(pasts) < len(parts) or set(pasts) != set(inputs.values()):
+            return False
+        if any(len(sizes(found.query)) != 4 for found in layers):
             return False
         if len(pasts) > len(inputs) or (is_packed and not all(found.has_plain_mask for found in layers)):
             return False
@@ -179,16 +196,16 @@ class _Fuser:
         shape = op("Concat", self._size(value, 0), self._size(value, 2), axis=0)
         return table, op("Reshape", op("Range", 0, op("Squeeze", self._size(table, 0)), 1), shape)
 
-    def _mask(self, found: Attention, query: ir.Value, keys: ir.Value) -> ir.Value | None:
+    def _mask(self, found: Attention, query: ir.Value, keys: ir.Value, *, has_heads: bool = True) -> ir.Value | None:
         """Everything that is added to the scores, with a number for each query and key."""
-        op, name = self._op, (found.biases, found.fills, sizes(found.query)[2], sizes(found.value)[2])
+        op, name = self._op, (found.biases, found.fills, sizes(found.query)[-2], sizes(found.value)[-2])
         if name not in self._masks:
             assert found.query.dtype is not None
             dtype, terms = found.query.dtype, list(found.biases)
             for condition, *numbers in found.fills:
                 terms.append(op("Where", condition, *(np.float32(number or 0) for number in numbers)))
             terms = [term if term.dtype == dtype else op("Cast", term, to=int(dtype)) for term in terms]
-            shape = op("Concat", [1, 1], self._size(query, 1), keys, axis=0)
+            shape = op("Concat", [1] * (1 + has_heads), self._size(query, 1), keys, axis=0)
             self._masks[name] = (
                 op("Expand", functools.reduce(functools.partial(op, "Add"), terms), shape) if terms else None
             )

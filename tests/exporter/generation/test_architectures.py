@@ -48,7 +48,11 @@ EXPORTED = {
     "stablelm": {},
     "starcoder2": {},
 }
-REFUSED = {"lfm2": {"layers": 2, "full_attn_idxs": [1]}, "mamba": {}, "qwen3_next": EXPERTS | {"head_dim": 8}}
+REFUSED = {
+    "lfm2": {"layers": 2, "full_attn_idxs": [1]},
+    "mamba": {},
+    "qwen3_next": EXPERTS | {"layers": 4, "head_dim": 8},
+}
 
 
 @pytest.mark.slow

@@ -7,10 +7,12 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from torch import nn
 
 from lightning_forge import ExportError, export_model, verify_export
 from lightning_forge.exporter.generation.predictions import Predictions
 from tests.exporter.generation import models
+from tests.exporter.models import module_of, rows, run_file
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore:.*is not faster in int")]
 
@@ -71,6 +73,13 @@ def test_one_changed_fact_fails_though_the_mean_divergence_is_small():
     changed[7, 8] = 11
     assert "1 of the tokens that the model is sure of changed" in Predictions.of(logits).failures(changed, "")[0]
     assert not Predictions.of(logits).failures(logits * 0.9, "")
+
+
+def test_float16_keeps_an_epsilon_that_it_would_round_to_zero():
+    model = module_of(lambda self, x: nn.functional.normalize(self.net(x)), net=nn.Linear(6, 3, bias=False))
+    export_model(model, "m.onnx", rows(), dtype="float16")
+    x = rows() * torch.tensor([[0], [1], [1], [1]])
+    torch.testing.assert_close(run_file("m.onnx", x.half())[0].float(), model(x), atol=5e-3, rtol=0)
 
 
 def test_float16_keeps_rotary_angles_exact_at_late_positions():

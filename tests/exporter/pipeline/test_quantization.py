@@ -122,6 +122,14 @@ def test_shared_tied_and_stacked_weights_are_stored_once_in_8_bits():
     assert sum(list(each.dims) == [128, 128] for each in weights) == 1
 
 
+@pytest.mark.parametrize("layer", [nn.LSTM, pytest.param(nn.GRU, marks=pytest.mark.slow)])
+def test_recurrent_weights_are_stored_in_8_bits(layer):
+    model = module_of(lambda self, x: self.net(x)[0], net=layer(128, 128, batch_first=True, bidirectional=True))
+    report = export_model(model, "m.onnx", torch.randn(16, 5, 128), quantize="int8")
+    assert report.size_bytes < 0.3 * report.forms[0].size_bytes
+    assert relative_error("m.onnx", model, torch.randn(3, 9, 128)) < 0.05
+
+
 def test_int4_keeps_the_most_sensitive_layers_in_8_bits():
     model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(6)))
     report = export_model(model, "m.onnx", torch.randn(256, 256), quantize="int4")
@@ -135,7 +143,7 @@ def test_int4_that_cannot_hold_the_limits_gives_way_to_int8():
         return CheckResult(("Too rough.",) * ("int4" in files[0].report.quantization))
 
     settings, x = ExportSettings(quantize="int4"), torch.randn(64, 64)
-    with pytest.warns(ForgeWarning, match="is in 8 bits, as no form with 4"):
+    with pytest.warns(ForgeWarning, match="is in 8 bits, as no form with 4-bit"):
         (report,) = run_export(ExportRequest(nn.Linear(64, 1), ("m.onnx",), settings, x, checks=(refuses_int4,)))
     assert report.quantization == "int8, blocks"
 

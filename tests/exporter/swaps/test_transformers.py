@@ -47,7 +47,7 @@ def flashy(monkeypatch):
 def test_a_kernel_that_skips_padding_becomes_sdpa(flashy):
     model = logits_of(flashy)
     with pytest.warns(ForgeWarning, match="At padded positions"):
-        report = export_model(model, "m.onnx", models.prompts(6, [0, 2]))
+        report = export_model(model, "m.onnx", [each.flip(1) for each in models.prompts(6, [0, 2])])
     assert list(map(str, report.swaps)) == ["`net` (unpadded -> sdpa)"]
     assert flashy.config._attn_implementation == "unpadded"
     ids, mask = models.prompts(11, [0, 4, 9])

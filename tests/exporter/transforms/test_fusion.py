@@ -30,6 +30,15 @@ def causal_and_grouped(q, k, v, keep):
     return nn.functional.scaled_dot_product_attention(q, k[:, :2], v[:, :2], is_causal=True, enable_gqa=True) * 1
 
 
+def with_einsum(q, k, v, keep):
+    scores = torch.einsum("b h i d, b h j d -> b h i j", q, k).masked_fill(~keep[:, None, None], -1e9)
+    return torch.einsum("bhij,bhjd->bhid", scores.softmax(-1), v)
+
+
+def with_soft_cap(q, k, v, keep):
+    return (q @ k.mT).tanh().softmax(-1) @ v
+
+
 class Block(nn.Module):
     def __init__(self, attend):
         super().__init__()
@@ -49,13 +58,26 @@ class Stock(nn.Module):
         return self.layer(x, src_key_padding_mask=~keep) * keep[..., None]
 
 
+class WithWeights(nn.Module):
+    """By default the layer also computes the weights, and so takes another path."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.MultiheadAttention(32, 4, batch_first=True)
+
+    def forward(self, x, keep):
+        return self.layer(x, x, x, key_padding_mask=(~keep).float() * -1e9)[0]
+
+
 def padded(length, lengths):
     return torch.randn(len(lengths), length, 32), torch.arange(length) < torch.tensor(lengths)[:, None]
 
 
-@pytest.mark.parametrize("attend", [by_hand, with_scaled_query, stock, causal_and_grouped, None])
+@pytest.mark.parametrize(
+    "attend", [by_hand, with_scaled_query, stock, causal_and_grouped, with_einsum, Stock, WithWeights]
+)
 def test_attention_is_fused_however_it_is_written(attend):
-    model = (Block(attend) if attend else Stock()).eval()
+    model = (attend() if isinstance(attend, type) else Block(attend)).eval()
     report = export_model(model, "m.onnx", padded(6, [6, 3]), optimize=True, dynamic={"x": [0, 1], "keep": [0, 1]})
     assert report.fused["MultiHeadAttention"] == 1
     assert ExportReport.load("m.onnx") == report
@@ -73,6 +95,11 @@ def test_bert_keeps_its_inputs_and_outputs():
     ids, mask = torch.randint(50, (3, 30)), padded(30, [30, 2, 11])[1].long()
     torch.testing.assert_close(run_file("m.onnx", ids, mask), [*model(ids, mask).values()], atol=1e-4, rtol=0)
     assert verify_export(model, "m.onnx", inputs).fused == report.fused
+
+
+def test_attention_of_another_kind_is_reported():
+    with pytest.warns(ForgeWarning, match="1 attention layers of m.onnx were not fused"):
+        export_model(Block(with_soft_cap), "m.onnx", padded(6, [6, 3]), optimize=True)
 
 
 def test_a_model_without_attention_is_exported_all_the_same():

@@ -6,7 +6,8 @@ four times: to repeat the heads that queries share, to transpose the keys, and t
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from lightning_forge.exporter.formats.onnx import operators
 
 aten = torch.ops.aten
 
-_ATTENTION = aten.scaled_dot_product_attention.default
+_ATTENTION, _EINSUM = aten.scaled_dot_product_attention.default, aten.einsum.default
 
 
 def share_heads(module: fx.GraphModule) -> None:
@@ -34,7 +35,8 @@ def share_heads(module: fx.GraphModule) -> None:
 def decomposition_table(torchs: Mapping[Any, Any], translated: Collection[Any]) -> dict[Any, Callable[..., Any]]:
     """Return the usual table with our attention, which leaves the calls that it does not cover to the usual one."""
     table = operators.decomposition_table(torchs, translated)
-    return {**table, _ATTENTION: functools.partial(_attention, table[_ATTENTION])}
+    einsum = {_EINSUM: functools.partial(_einsum, table[_EINSUM])}
+    return {**table, _ATTENTION: functools.partial(_attention, table[_ATTENTION]), **einsum}
 
 
 def expose_norms(model: ir.Model) -> None:
@@ -68,6 +70,21 @@ def _before_repeat(node: Any) -> fx.Node | None:
 
 def _same(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second, strict=True))
+
+
+def _einsum(stock: Callable[..., Any], equation: str, tensors: Sequence[Tensor], **options: Any) -> Any:
+    """Spell a batch of matrix products as one, which is how attention is recognized."""
+    *inputs, output = re.split(",|->", equation.replace(" ", ""))
+    is_simple = "->" in equation and all(part.isalpha() and len(set(part)) == len(part) for part in (*inputs, output))
+    if is_simple and len(inputs) == 2 and tensors[0].is_floating_point():
+        first, second = inputs
+        batch = [axis for axis in output if axis in first and axis in second]
+        rows, columns, inner = (list({*a} - {*b}) for a, b in ((first, second), (second, first), (first, output)))
+        if len(rows) == len(columns) == len(inner) == 1 and {*output} == {*batch, *rows, *columns}:
+            left = tensors[0].permute([first.index(axis) for axis in batch + rows + inner])
+            right = tensors[1].permute([second.index(axis) for axis in batch + inner + columns])
+            return (left @ right).permute([(batch + rows + columns).index(axis) for axis in output])
+    return stock(equation, tensors, **options)
 
 
 def _attention(

@@ -4,6 +4,7 @@ onnxscript's default optimizer matches constants approximately, so it removes `+
 folds constants, and applies only rules that are listed here. Runtimes do their own fusions when they load a file.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ def optimize(model: ir.Model) -> None:
     """Simplify `model` in place."""
     passes.InlinePass()(model)
     for _ in range(2):  # a rewrite can leave more to fold
-        onnxscript.optimizer.fold_constants_ir(model, onnx_shape_inference=True)
+        onnxscript.optimizer.fold_constants_ir(model, onnx_shape_inference=True, should_fold=_reordering(model.graph))
         rewriter.rewrite(model, _EXACT_RULES)
     rewriter.rewrite(model, [rewriter.RewriteRule(_sigmoid, _exact_sigmoid, _is_no_gate)])
     _protect_doubles(model.graph)
@@ -45,6 +46,18 @@ def optimize(model: ir.Model) -> None:
         passes.OutputFixPass(),
         passes.NameFixPass(),
     )(model)
+
+
+def _reordering(graph: ir.Graph) -> Callable[[ir.Node], bool | None]:
+    """Fold the reordering of a recurrent layer's gates whatever its size, so that its weights can be quantized."""
+    pending = [value for node in graph if node.op_type in ("LSTM", "GRU", "RNN") for value in node.inputs[1:3]]
+    found = set()
+    while pending:
+        node = value.producer() if (value := pending.pop()) is not None else None
+        if node is not None and node.op_type in ("Unsqueeze", "Concat", "Slice"):
+            found.add(node)
+            pending += node.inputs
+    return lambda node: node in found or None
 
 
 def _sigmoid(op: Any, x: ir.Value) -> Any:

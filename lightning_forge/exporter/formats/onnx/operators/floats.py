@@ -1,5 +1,6 @@
 """Elementwise functions whose stock translations overflow, cancel, or ignore the sign of zero."""
 
+import functools
 import math
 from typing import Any
 
@@ -116,3 +117,16 @@ def floor_divide(a: Tensor, b: Any, *, rounding_mode: str | None = "floor") -> A
 def log_ndtr(x: Tensor) -> Any:
     """The stock decomposition is -inf from about -5 down."""
     raise NotImplementedError("`log_ndtr` needs the complementary error function, which ONNX lacks")
+
+
+def _in_bfloat16(overload: Any, *operands: Any, **options: Any) -> Any:
+    """ONNX Runtime's CPU provider has no arithmetic in bfloat16. torch, too, computes in float32 and then rounds."""
+    if torch.result_type(*operands[:2]) != torch.bfloat16 or torch.get_default_dtype() == torch.bfloat16:
+        return NotImplemented
+    wide = [x.bfloat16().float() if isinstance(x, Tensor) and x.ndim else x for x in operands]
+    wide = [x.float() if isinstance(x, Tensor) else x for x in wide]
+    return overload(*wide, **options).bfloat16()
+
+
+for _overload in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
+    decomposes(_overload)(functools.partial(_in_bfloat16, _overload))

@@ -163,3 +163,11 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     """Has no translation."""
     x, mask = torch.broadcast_tensors(x, mask)
     return x.flatten().index_select(0, mask.flatten().nonzero().squeeze(1))
+
+
+@decomposes(aten.unsqueeze.default)
+def unsqueeze(x: Tensor, dim: int) -> Any:
+    """The exporter has none for complex numbers."""
+    if not x.is_complex():
+        return NotImplemented
+    return torch.view_as_complex(torch.view_as_real(x).unsqueeze(dim % (x.ndim + 1)))
