@@ -52,7 +52,14 @@ test-cuda-standin: $(VENV)/.dev
 test-deepspeed: $(VENV)/.deepspeed
 	$(PYTEST) -m "deepspeed and not slow" tests/strategies/test_deepspeed.py tests/test_saved_configs.py
 
-test-slow: $(VENV)/.slow $(VENV)/.deepspeed
+# Other people's loaders for a model folder. transformers.js needs Node.
+.venv-loaders/.ready: tests/loaders/requirements.txt
+	$(PYTHON) -m venv .venv-loaders
+	.venv-loaders/bin/$(INSTALL) --requirement tests/loaders/requirements.txt
+	npm install --silent --ignore-scripts --prefix .venv-loaders @huggingface/transformers@4.3.2
+	touch $@
+
+test-slow: $(VENV)/.slow $(VENV)/.deepspeed .venv-loaders/.ready
 	$(PYTEST) -m slow --timeout 3600
 
 .venv-libraries/.ready: pyproject.toml tests/libraries/requirements.txt

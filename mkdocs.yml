@@ -44,6 +44,7 @@ nav:
       - Formats: formats.md
       - Faster ONNX files: quantization.md
       - Generation: generation.md
+      - Model folders: folders.md
       - Fused layers: fused-layers.md
   - Strategies: strategies.md
   - GPUs: gpu.md

@@ -14,7 +14,7 @@ EXAMPLES = ROOT / "examples"
 
 
 def run(name, *arguments):
-    done = run_python(EXAMPLES / f"{name}.py", *arguments, timeout=900)
+    done = run_python(EXAMPLES / f"{name}.py", *arguments, timeout=1800)
     return done.stdout + done.stderr
 
 
@@ -59,6 +59,18 @@ def test_the_longer_examples_end_in_a_verified_file(name, arguments, path):
     output = run(name, *arguments)
     assert all(report in output for report in ("MetaInit", "Compile (inductor)", "Export"))
     assert Path("outputs", path).exists()
+
+
+@pytest.mark.slow
+def test_qlora_ends_in_a_quantized_folder_that_answers_without_torch():
+    run("qlora")
+    report = ExportReport.load("outputs/forge-chat/")
+    of_model, of_file = report.metrics["val_loss"]
+    assert (report.quantization, abs(of_model - of_file) <= 0.05) == ("int8, blocks", True)
+    done = run_python("-X", "importtime", EXAMPLES / "answer.py", "outputs/forge-chat", "When is the forge lit?")
+    assert "dawn" in done.stdout
+    assert not re.search(r"\| +(torch|lightning_forge)$", done.stderr, re.MULTILINE)
+    assert re.search(r"\| +onnxruntime_genai$", done.stderr, re.MULTILINE)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_forge.common import trees
 from lightning_forge.common.methods import Interceptor
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import diagnostics, huggingface
+from lightning_forge.exporter import diagnostics, huggingface, notes
 from lightning_forge.exporter.calls import Call
 from lightning_forge.exporter.generation import stepping
 from lightning_forge.exporter.generation.graphs import CacheInterface
@@ -141,7 +141,8 @@ class Substitute:
         return self._counted(call, result, derived)
 
     def _counted(self, call: Call, result: Any, derived: list[Tensor]) -> Any:
-        returned = Interface(self.target, call).outputs(result)
+        with notes.collected():  # they would be about the call, and not about the file
+            returned = Interface(self.target, call).outputs(result)
         untouched = [name for name, tensor in returned.items() if not any(tensor is other for other in derived)]
         if len(untouched) == len(returned):
             self.unfit.append("with labels, it computes none of the file's outputs")
