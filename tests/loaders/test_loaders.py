@@ -53,6 +53,7 @@ def exported(name, auto, folder, **settings):
 )
 def test_a_decoder(name, settings, tmp_path, monkeypatch):
     model, tokenizer = exported(name, transformers.AutoModelForCausalLM, tmp_path, generate=True, **settings)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).all_special_tokens == tokenizer.all_special_tokens
     prompt = tokenizer(TEXTS[0], return_tensors="pt")
     expected = tokenizer.decode(model.generate(**prompt, max_new_tokens=NEW_TOKENS, do_sample=False)[0])
 
@@ -96,6 +97,7 @@ def test_an_embedder_keeps_its_pooling(tmp_path):
     (method,) = [path for path, layer in model.named_modules() if isinstance(layer, transformers.PreTrainedModel)]
     export_model(model, f"{tmp_path}/", inputs, method=method)
     assert not list(tmp_path.glob("*.safetensors"))
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path)(TEXTS) == model.tokenizer(TEXTS)
     call = '(await pipe(texts, { pooling: "mean", normalize: true })).tolist()'
     code = """
 from sentence_transformers import SentenceTransformer

@@ -1,6 +1,8 @@
 """The configurations, tokenizer and further files of a model folder. transformers is never imported."""
 
 import copy
+import json
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,6 +23,7 @@ _PROCESSOR = "ProcessorMixin"  # which holds the others
 _PREPROCESSORS = (_PROCESSOR, "PreTrainedTokenizerBase", "ImageProcessingMixin", "FeatureExtractionMixin")
 _DEPTH = 3  # as far as `data.loader.collate_fn.tokenizer`
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
+_STOCK_MODULE = re.compile(rb'"sentence_transformers\.[\w.]+\.(Transformer|Pooling|Dense|Normalize)"')
 _WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*")
 
 
@@ -41,19 +44,18 @@ def write_assets(folder: Path, module: nn.Module, holders: Sequence[Any], settin
         _write_configs(model, folder, settings)
     if not given:
         _write_found([*module.modules(), *holders], folder, settings)
-    in_place = []
-    for asset in settings.assets:
-        if not isinstance(asset, str):
-            _save(asset, folder)
-        elif Path(absolute(asset)).parent == Path(absolute(path)):  # it stays the user's own file
-            in_place.append(Path(asset))
+    for asset in (asset for asset in settings.assets if not isinstance(asset, str)):
+        _save(asset, folder)
+    _respell(folder)
+    named = [Path(absolute(asset)) for asset in settings.assets if isinstance(asset, str)]
+    for file in named:
+        if file.parent == Path(absolute(path)):  # it stays the user's own
+            (folder / file.name).unlink(missing_ok=True)
         else:
-            _copy(Path(asset), folder / Path(absolute(asset)).name)
-    for file in in_place:
-        (folder / file.name).unlink(missing_ok=True)
+            _copy(file, folder / file.name)
     if taken := [file.name for file in folder.glob(f"*{DEFAULT_FILE}*")]:
         raise ExportError(f"`assets` has a {taken[0]}, and that name is the export's own. Rename the file.")
-    has_tokenizer = any(file.match(name) for file in (*folder.iterdir(), *in_place) for name in _TOKENIZER_FILES)
+    has_tokenizer = any(file.match(name) for file in (*folder.iterdir(), *named) for name in _TOKENIZER_FILES)
     if getattr(model, "main_input_name", None) == "input_ids" and not has_tokenizer:
         notes.warn(
             f"{type(model).__name__} reads text, but neither the module nor its data module holds a tokenizer, so the "
@@ -123,6 +125,19 @@ def _save(asset: Any, folder: Path, **options: Any) -> None:
             f"`save_pretrained` of {type(asset).__name__} raised {diagnostics.summary(error)}. Give what the model "
             "folder should have in `assets=`."
         ) from error
+
+
+def _respell(folder: Path) -> None:
+    """optimum-onnx needs transformers 4 and sentence-transformers 5. Use the names that those and later ones read."""
+    if (file := folder / "tokenizer_config.json").exists():
+        config = json.loads(file.read_bytes())
+        if isinstance(config.get("extra_special_tokens"), list):
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")
+        if config.get("tokenizer_class") == "TokenizersBackend":
+            config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        file.write_text(json.dumps(config, indent=2) + "\n")
+    if (file := folder / "modules.json").exists():
+        file.write_bytes(_STOCK_MODULE.sub(rb'"sentence_transformers.models.\1"', file.read_bytes()))
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -337,7 +337,7 @@ class _OnFirstRead:
 
 
 class _Deferring:
-    """The first base of the class of a module with large attributes."""
+    """Comes before the own class of a module with large attributes."""
 
     _forge_deferred: dict[str, _OnFirstRead]
 
@@ -357,7 +357,9 @@ def _defer(twin: nn.Module, deferred: dict[str, _OnFirstRead], fetch: Callable[[
     members: dict[str, Any] = {name: functools.cached_property(functools.partial(read, name)) for name in deferred}
     members |= {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     members |= {"_forge_class": cls, "_forge_deferred": deferred}
-    object.__setattr__(twin, "__class__", type(cls)(cls.__name__, (_Deferring, cls), members))
+    # As a base, `_Deferring` would change the layout of some classes, and Python would refuse the assignment.
+    metaclass = type("Deferring", (type(cls),), {"mro": lambda new: [new, _Deferring, *cls.__mro__]})
+    object.__setattr__(twin, "__class__", metaclass(cls.__name__, (cls,), members))
 
 
 @functools.cache

@@ -1,3 +1,4 @@
+import abc
 import collections
 import copy
 import functools
@@ -132,3 +133,12 @@ def test_a_collective_raises_at_once():
             run(Replica(model), X.clone())
     finally:
         dist.destroy_process_group()
+
+
+def test_a_large_attribute_of_a_class_whose_first_base_is_no_module():
+    class Layer(abc.ABC, nn.Module):
+        table: list[int]
+
+    (layer := Layer()).table = list(range(10**5))
+    twin = Replica(layer).module
+    assert (isinstance(twin, Layer), twin.table == layer.table, twin.table is layer.table) == (True, True, False)
