@@ -71,6 +71,7 @@ class SavedRun:
                 return materialize(module, weights=self.checkpoint)  # initializes nothing
             except MaterializeError:
                 _LOG.debug("The checkpoint does not hold the whole model.", exc_info=True)
+                module = self._deferred_model(self._seed)  # a layer's own way of loading may have changed it
         materialize(module)
         with checkpoints.open_weights(self.checkpoint) as source:
             hook = getattr(module, "on_load_checkpoint", None)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from lightning_forge.common.files import PathLike
+from lightning_forge.exporter.paths import check_paths
 from lightning_forge.exporter.pipeline.export import run_export
 from lightning_forge.exporter.pipeline.request import ExportRequest
 from lightning_forge.exporter.pipeline.verify import run_verify
@@ -75,7 +76,7 @@ def verify_export(
         module: The model that the file should match.
         path: The file, or a list of them.
         inputs: One example call, as for `export_model`.
-        **settings: As for `export_model`. `dynamic` and `dtype` default to what the file was exported with.
+        **settings: As for `export_model`. `dynamic`, `dtype` and `generate` default to what the file was exported with.
 
     Returns:
         The report of the first file that does not match, with `passed=False`, or else that of the first file.
@@ -83,6 +84,8 @@ def verify_export(
     Raises:
         ExportError: A file cannot be loaded, or the model does not run on the example.
     """
+    stored = ExportReport.beside(check_paths(path)[0])
+    settings = {"generate": bool(stored and stored.settings.get("generate"))} | settings
     reports = run_verify(ExportRequest.build(module, path, ExportSettings.from_keywords(settings), inputs))
     return _with_others(min(reports, key=lambda report: report.passed), reports)
 

@@ -32,6 +32,11 @@ def can_generate(module: nn.Module) -> bool:
     return is_a(module, "GenerationMixin")
 
 
+def without_router_loss(model: Any) -> dict[str, bool]:
+    """Return the argument that stops a mixture of experts from computing its training loss, which fails on a cache."""
+    return {"output_router_logits": False} if getattr(model.config, "output_router_logits", False) else {}
+
+
 def is_a(value: object, name: str) -> bool:
     """Whether `value` is an instance of a class with this name."""
     return any(cls.__name__ == name for cls in type(value).__mro__)

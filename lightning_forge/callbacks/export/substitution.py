@@ -204,7 +204,9 @@ class DecoderSubstitute(Substitute):
             logits = _distorted(self._of_file[0], stepping.logits_of(self._files, tensors, own.cpu())).to(own)
         with _Injection([(own, logits)]) as injection:
             result = method(*call.args, **call.kwargs)
-        return self._counted(call, result, list(injection.derived.values()))
+        self._counted(call, result, list(injection.derived.values()))
+        self.from_model = {name: None for name in self.from_model if name in ("loss", "logits")}
+        return result
 
 
 def substitutes_for(files: Sequence[LoadedFile], *distortions: Any) -> list[Substitute]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_forge.common.checkpoints import _torch, peft
+from lightning_forge.common.checkpoints import _torch, bitsandbytes, peft
 from lightning_forge.common.checkpoints._torch import Metadata
 from lightning_forge.common.checkpoints.keys import KeyMatch, find_match, unwrapped
 from lightning_forge.common.checkpoints.source import WeightsError, WeightSource
@@ -83,10 +83,12 @@ def load_weights(
         checkpoint = _LazyCheckpoint({key: _Unread(read) for key, read in source.entries.items()}, state_dict=state)
         on_load_checkpoint(checkpoint)
         state = checkpoint["state_dict"]
+    bitsandbytes.unstart(module)
     result = load_state_dict(module, state)
     if result.errors or (state and not result.loaded):
         raise result.error(source.path)
-    return result
+    scales = bitsandbytes.load_scales(module, {key: state[key] for key in result.unexpected if key in state})
+    return dataclasses.replace(result, unexpected=tuple(key for key in result.unexpected if key not in scales))
 
 
 def read_state_dict(source: WeightSource, read: Callable[[str], Tensor]) -> dict[str, Any]:

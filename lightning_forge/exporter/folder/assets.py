@@ -1,6 +1,7 @@
 """The configurations, tokenizer and further files of a model folder. transformers is never imported."""
 
 import copy
+import functools
 import json
 import re
 import shutil
@@ -14,7 +15,7 @@ from lightning_forge.common.files import absolute
 from lightning_forge.common.names import dtype_name, listing
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import diagnostics, notes
-from lightning_forge.exporter.huggingface import is_a
+from lightning_forge.exporter.huggingface import is_a, without_router_loss
 from lightning_forge.exporter.model.targets import resolve_targets
 from lightning_forge.exporter.report import DEFAULT_FILE
 from lightning_forge.exporter.settings import ExportSettings
@@ -83,7 +84,7 @@ def _write_configs(model: Any, folder: Path, settings: ExportSettings) -> None:
     vars(config).pop("quantization_config", None)  # that of training
     config.architectures, config.dtype = [type(model).__name__], dtype_name(settings.file_dtype)
     if settings.generate:
-        config.use_cache = True  # which fine-tuning often switches off
+        vars(config).update(use_cache=True, **without_router_loss(model))  # which fine-tuning often changes
     config.to_json_file(folder / "config.json")
     if model.can_generate():
         generation = copy.deepcopy(model.generation_config)
@@ -110,7 +111,9 @@ def _preprocessors_in(holder: Any, depth: int) -> Iterator[Any]:
     if any(is_a(holder, name) for name in _PREPROCESSORS):
         yield holder
     elif depth and not isinstance(holder, type) and not is_a(holder, "Trainer"):
-        values = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+        values: Any = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+        if isinstance(holder, functools.partial):
+            values = dict(enumerate(holder.args)) | holder.keywords
         for name, value in list(values.items())[:1000]:
             if name != "_modules":
                 yield from _preprocessors_in(value, depth - 1)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lightning_forge.common.names import child_name, listing
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter.huggingface import can_generate, is_a
+from lightning_forge.exporter.huggingface import can_generate, is_a, without_router_loss
 from lightning_forge.exporter.model.huggingface_cache import CROSS, PAST, caches_in, flattened, other_kinds
 from lightning_forge.exporter.model.interface import Tensors
 
@@ -188,7 +188,7 @@ def check_cache(cache: Any, holder: str) -> None:
 def probe(model: Any, **prompt: Tensor) -> Tensors:
     """Let the model make its own cache, and refuse it if it is of another kind. Returns any encoder's output."""
     arguments = _first_step(model, prompt) if model.config.is_encoder_decoder else prompt
-    outputs = model(**arguments, use_cache=True, return_dict=True)
+    outputs = model(**arguments, **without_router_loss(model), use_cache=True, return_dict=True)
     caches = list(caches_in(outputs))
     if not caches:
         states = [f"`{name}` ({type(value).__name__})" for name, value in outputs.items() if name != "logits"]
@@ -248,7 +248,7 @@ def generate(model: Any, count: int, pad_id: int, **prompt: Tensor) -> Tensors:
     """Decode `count` tokens with the model's own `generate`. Returns the whole sequences and each step's raw logits."""
     greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "stop_strings": None}
     lengths = {"max_length": None, "max_new_tokens": count, "min_new_tokens": count, "pad_token_id": pad_id}
-    cached = {"use_cache": True, "cache_implementation": None}
+    cached = {"use_cache": True, "cache_implementation": None, **without_router_loss(model)}
     alone = {"synced_gpus": False}  # after a sharded run it would wait for the other ranks, which wait for this one
     with contextlib.ExitStack() as stack:
         logger = logging.getLogger("transformers")  # which comments on each setting that ours override
@@ -297,7 +297,7 @@ def _logits_at(model: Any, arguments: Mapping[str, Any], positions: Tensor | Non
 
     selected: list[bool] = []
     with (model.get_output_embeddings() or nn.Identity()).register_forward_pre_hook(before_head):
-        logits: Tensor = model(**arguments, use_cache=True, return_dict=True).logits
+        logits: Tensor = model(**arguments, **without_router_loss(model), use_cache=True, return_dict=True).logits
     return logits if selected else select(logits)
 
 

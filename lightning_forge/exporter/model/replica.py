@@ -234,7 +234,8 @@ class Replica:
             return nn.Parameter(data, requires_grad=False)
         new = self._remember(weight, data.as_subclass(type(weight)))
         self.guard.share(new)
-        vars(new).update(self._copy(vars(weight)))
+        aliases = {name: data for name, x in vars(weight).items() if isinstance(x, Tensor) and x.is_set_to(weight)}
+        vars(new).update(self._copy({name: x for name, x in vars(weight).items() if name not in aliases}), **aliases)
         return new  # type: ignore[no-any-return]
 
     def _copy_weak(self, reference: Any) -> Any:

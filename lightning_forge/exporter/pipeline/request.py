@@ -175,5 +175,6 @@ def subject_of(request: ExportRequest) -> Iterator[Subject]:
             subject = dataclasses.replace(subject, module=module, swaps=swaps)
         if request.run.samples and not request.settings.generate:
             subject = subject.with_reference(subject.observing)
-        note_unexported_layers(subject.module, subject.targets)
+        if not request.settings.generate:
+            note_unexported_layers(subject.module, subject.targets)
         yield subject

@@ -14,6 +14,7 @@ from lightning_forge.common.arguments import import_object
 from lightning_forge.exporter.swaps.layers import (
     apex,
     bitsandbytes,
+    experts,
     flash_attn,
     liger,
     megatron,
@@ -32,7 +33,7 @@ FactoryT = TypeVar("FactoryT", bound=Callable[..., Any])
 REGISTERED: dict[Layer, Factory] = {}
 BUILT_IN: dict[Layer, Factory] = {
     name: portable
-    for library in (apex, nemo, megatron, transformer_engine, liger, flash_attn, bitsandbytes, torchao)
+    for library in (apex, nemo, megatron, transformer_engine, liger, flash_attn, bitsandbytes, torchao, experts)
     for name, portable in library.SWAPS.items()
 }
 # The swaps of layers that round too coarsely to be the reference for a file.

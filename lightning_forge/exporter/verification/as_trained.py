@@ -19,8 +19,8 @@ from lightning_forge.exporter.model.reference import ReferenceModel
 from lightning_forge.exporter.swaps import Swap
 from lightning_forge.exporter.verification.suite import TestSuite
 
-# Of the root mean square error, as a share of the output's own.
-LIMIT_IN_FLOAT32, LIMIT_IN_HALF, LIMIT_IF_QUANTIZED = 1e-3, 0.1, 0.25
+# Of the root mean square error, as a share of the output's own. A kernel may round inputs that come in float32.
+LIMIT_IN_FLOAT32, LIMIT_IN_HALF, LIMIT_IF_QUANTIZED = 0.02, 0.1, 0.25
 
 
 def check(trained: ReferenceModel, suite: TestSuite, swaps: Sequence[Swap]) -> None:

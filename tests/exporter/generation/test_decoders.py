@@ -80,7 +80,7 @@ def test_onnxruntime_genai_gives_the_models_own_tokens(fitted, padding, monkeypa
 
 
 def test_an_existing_file_is_verified_by_decoding(fitted):
-    report = verify_export(fitted.module, fitted.path, generate=True)
+    report = verify_export(fitted.module, fitted.path)
     assert report.passed
     assert any("56 of 56 greedy tokens" in note for note in report.notes)
 

@@ -44,6 +44,19 @@ def test_a_quantized_linear_layer_becomes_the_weights_that_it_stands_for(bnb, na
     torch.testing.assert_close((model(x), model.state_dict()), (expected, state), atol=0, rtol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(("name", "settings"), [("LinearNF4", {}), ("Linear8bitLt", {"has_fp16_weights": False})])
+def test_a_checkpoint_brings_its_own_scales_to_a_model_that_has_run(bnb, name, settings):
+    live, saved = (nn.Sequential(getattr(bnb, name)(64, 64, **settings)) for _ in range(2))
+    saved[0].weight.data *= 3
+    x = torch.randn(9, 64)
+    before, expected = (each.to("cpu")(x) for each in (live, saved))
+    torch.save(saved.state_dict(), "saved.ckpt")
+    report = export_model(live, "m.pt2", x, weights="saved.ckpt")
+    assert not any("did not take" in note for note in report.notes)
+    assert error_of(run_file("m.pt2", x)[0], expected) < 0.03
+    assert torch.equal(live(x), before)
+
+
 @pytest.mark.parametrize("name", ["EmbeddingNF4", "Embedding8bit"])
 def test_a_quantized_embedding(bnb, name):
     model, ids = nn.Sequential(getattr(bnb, name)(20, 64)).to("cpu"), torch.randint(20, (3, 5))

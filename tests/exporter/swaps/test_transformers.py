@@ -107,6 +107,18 @@ def test_each_expert_gets_only_its_tokens(kind, path):
         assert sum(node.op_type == "NonZero" for node in onnx.load(path).graph.node) == 4
 
 
+def test_lora_on_experts_that_train_with_a_router_loss(monkeypatch):
+    monkeypatch.setattr(preflight, "LARGE_BYTES", 0)
+    peft, model = pytest.importorskip("peft"), models.decoder("mixtral", num_local_experts=4, output_router_logits=True)
+    stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj", "mlp.gate.weight"]
+    adapters = peft.LoraConfig(r=2, target_modules=[], target_parameters=stacks, init_lora_weights=False)
+    module = models.Finetuner(peft.get_peft_model(model, adapters))
+    make_trainer(Export("m.onnx", generate=True), max_epochs=1).fit(module, models.text_batches())
+    model.config.output_router_logits = False
+    prompt = dict(zip(("input_ids", "attention_mask"), models.prompts(9, [0, 3]), strict=True))
+    assert models.file_tokens("m.onnx", 8, **prompt) == models.own_tokens(module.model, 8, **prompt)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(is not faster|is in 8 bits)")
 @pytest.mark.parametrize("quantize", ["int4", "auto"])

@@ -21,6 +21,7 @@ from lightning_forge.exporter.pipeline.publishing.staging import folder_lock, wr
 from lightning_forge.exporter.report import REPORT_SUFFIX, ExportReport
 
 _REPORT_ENDINGS = tuple(extension + REPORT_SUFFIX for entry in FORMATS.values() for extension in entry.extensions)
+_TO_KEEP = " (to keep it in a model folder, name it in `assets=`)"
 
 _log = logging.getLogger(__name__)
 
@@ -98,7 +99,9 @@ class Place:
             # A report may name a side file without its checksum. Then only the new content can clear it.
             if new or not self.earlier or name not in {*self.earlier.side_files} - self.earlier.side_checksums.keys():
                 shown = posixpath.join(posixpath.dirname(self.path), name)
-                raise self._in_the_way(shown, "has been edited, or comes from another tool")
+                raise self._in_the_way(
+                    shown, "has been edited, or comes from another tool" + _TO_KEEP * (name != "genai_config.json")
+                )
 
     def _is_of_a_neighbour(self, sha256: str | None) -> bool:
         files = (

@@ -24,7 +24,7 @@ def _from_4_bits(layer: Any) -> Tensor:
         return packed  # type: ignore[no-any-return]  # it is quantized when it first moves to a device
     if getattr(state, "packing_format_for_cpu", False):  # as evaluating on some CPUs leaves it
         packed, state = functional._convert_weight_packed_for_cpu_inverse(packed, copy.deepcopy(state))
-    return functional.dequantize_4bit(packed, state)  # type: ignore[no-any-return]
+    return functional.dequantize_4bit(packed.to(state.absmax.device), state)  # type: ignore[no-any-return]
 
 
 def _from_8_bits(layer: Any) -> Tensor:

@@ -1,11 +1,13 @@
 """A mixture of experts in which each expert gets only the tokens that were routed to it."""
 
+import copy
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_forge.exporter.swaps.layers.base import PortableLayer
+from lightning_forge.exporter.swaps.layers.base import PortableLayer, recast
 
 
 class RoutedExperts(PortableLayer):
@@ -16,6 +18,7 @@ class RoutedExperts(PortableLayer):
 
     def __init__(self, original: nn.Module) -> None:
         super().__init__(original)
+        vars(self)["stacked"] = lambda: original  # in a closure, which keeps it out of the module tree
         is_transposed = getattr(original, "is_transposed", False)
         first = "gate_up_proj" if hasattr(original, "gate_up_proj") else "up_proj"
         for name, stack in (("ups", first), ("downs", "down_proj")):
@@ -44,3 +47,20 @@ class RoutedExperts(PortableLayer):
     def normalize(self, outputs: Tensor, experts: Tensor) -> Tensor:
         """Return the experts' outputs as they are mixed."""
         return outputs
+
+
+def _with_merged_parameter(wrapper: Any) -> nn.Module:
+    """PEFT adapts experts by a wrapper around their layer for each stack of weights. Let it merge into a copy."""
+    inner, name = wrapper.base_layer, wrapper.parameter_name
+    plain: Any = inner.stacked() if isinstance(inner, RoutedExperts) else inner
+    merged = recast(plain, **{name: nn.Parameter(getattr(plain, name).to(torch.float32, copy=True), False)})
+    twin: Any = recast(wrapper)
+    twin.base_layer = merged
+    twin.lora_A, twin.lora_B = (copy.deepcopy(each).float() for each in (wrapper.lora_A, wrapper.lora_B))
+    if not wrapper.disable_adapters and not wrapper.merged:
+        with torch.no_grad():
+            twin.merge()
+    return type(inner)(merged) if isinstance(inner, RoutedExperts) else merged
+
+
+SWAPS = {"peft.tuners.lora.layer.ParamWrapper": _with_merged_parameter}

@@ -17,18 +17,14 @@ _KERNEL = re.compile(r"flash|flex|/")  # one from the Hub is named after its rep
 class TransformersExperts(RoutedExperts):
     """For any class with `use_experts_implementation`, whose own methods give the gate and any norm."""
 
-    def __init__(self, original: nn.Module) -> None:
-        super().__init__(original)
-        vars(self)["_class"] = lambda: type(original)
-
     def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
         chosen, shares = sorted((*routing, *named.values()), key=Tensor.is_floating_point)
-        gate = MethodType(self._class()._apply_gate, self) if getattr(self, "has_gate", True) else self.act_fn
+        gate = MethodType(type(self.stacked())._apply_gate, self) if getattr(self, "has_gate", True) else self.act_fn
         return self.mix(hidden_states, chosen, shares, gate)
 
     def normalize(self, outputs: Tensor, experts: Tensor) -> Tensor:
         is_normalized = getattr(self, "has_post_expert_norm", False)
-        return self._class()._apply_post_expert_norm(self, outputs, experts) if is_normalized else outputs
+        return type(self.stacked())._apply_post_expert_norm(self, outputs, experts) if is_normalized else outputs
 
 
 def is_experts(layer: nn.Module) -> bool:
