@@ -86,7 +86,8 @@ def test_a_classifier(tmp_path):
     code = """
 from optimum.onnxruntime import ORTModelForSequenceClassification
 from transformers import pipeline
-result = pipeline("text-classification", ORTModelForSequenceClassification.from_pretrained(folder), tokenizer=folder)(texts)
+model = ORTModelForSequenceClassification.from_pretrained(folder)
+result = pipeline("text-classification", model, tokenizer=folder)(texts)
 """
     assert in_python(tmp_path, code) == expected
 

@@ -12,7 +12,8 @@ def unstart(module: nn.Module) -> None:
     """Make each 8-bit layer as it was before its first call, after which it refuses to load."""
     layer: Any
     for layer in module.modules():
-        if type(layer).__name__ == "Linear8bitLt" and not (weight := layer.weight).is_floating_point():
+        weight = layer._parameters.get("weight")
+        if hasattr(weight, "SCB") and hasattr(layer, "state") and not weight.is_floating_point():
             weight.CB, weight.SCB = weight.data, layer.state.SCB if weight.SCB is None else weight.SCB
             layer.state.CB = layer.state.SCB = None
 

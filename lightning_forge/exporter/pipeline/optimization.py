@@ -61,6 +61,6 @@ def _fused(source: Draft, style: fusion.Style) -> Draft | None:
         raise ExportError(verdict.failures[0].text)
     facts = {"errors": verdict.errors, "checks": tuple(verdict.checks), "latency_ms": verdict.latency_ms}
     draft = dataclasses.replace(draft, suite=suite, verdict=verdict)
-    left = f"{unfused} attention layers of {draft.report.path} were not fused, as they are of a kind that is not recognized."
+    left = f"{unfused} attention layers of {draft.report.path} were not fused, as their kind is not recognized."
     said = notes.Notes({left: True} if unfused and style != "unfused" else {})
     return draft.written(sha256, data, fused=counts, limits=limits, **facts).with_notes(said)

@@ -81,7 +81,7 @@ def test_a_limit_on_the_loss_decides_for_a_quantized_decoder(limit):
     export = Export("m.onnx", generate=True, quantize="int4", validate={"val_loss": limit}, preflight=False)
     trainer = make_trainer(export, max_epochs=1)
     if not limit:
-        with pytest.raises(ExportError, match="`val_loss` is .* with the file"):
+        with pytest.raises(ExportError, match=r"`val_loss` is .* with the file"):
             trainer.fit(module, data, data)
         return
     trainer.fit(module, data, data)

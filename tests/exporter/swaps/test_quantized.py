@@ -70,7 +70,7 @@ def test_weights_that_are_unpacked_wrongly_are_noticed(bnb, monkeypatch):
     wrong = bitsandbytes._plain(nn.Linear, lambda layer: bitsandbytes._from_4_bits(layer).T)
     monkeypatch.setitem(registry.BUILT_IN, "bitsandbytes.Linear4bit", wrong)
     monkeypatch.setattr(registry, "INEXACT", (wrong,))
-    with pytest.raises(ExportError, match="differs by .* from the model with its own kernels"):
+    with pytest.raises(ExportError, match=r"differs by .* from the model with its own kernels"):
         export_model(nn.Sequential(bnb.LinearNF4(64, 64)).to("cpu"), "m.onnx", torch.randn(3, 64))
 
 

@@ -1,6 +1,5 @@
 """A mixture of experts in which each expert gets only the tokens that were routed to it."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -53,14 +52,20 @@ def _with_merged_parameter(wrapper: Any) -> nn.Module:
     """PEFT adapts experts by a wrapper around their layer for each stack of weights. Let it merge into a copy."""
     inner, name = wrapper.base_layer, wrapper.parameter_name
     plain: Any = inner.stacked() if isinstance(inner, RoutedExperts) else inner
-    merged = recast(plain, **{name: nn.Parameter(getattr(plain, name).to(torch.float32, copy=True), False)})
+    merged = _in_float32(plain, name)
     twin: Any = recast(wrapper)
     twin.base_layer = merged
-    twin.lora_A, twin.lora_B = (copy.deepcopy(each).float() for each in (wrapper.lora_A, wrapper.lora_B))
+    for part in ("lora_A", "lora_B"):
+        setattr(twin, part, nn.ModuleDict({key: _in_float32(x, "weight") for key, x in getattr(wrapper, part).items()}))
     if not wrapper.disable_adapters and not wrapper.merged:
         with torch.no_grad():
             twin.merge()
     return type(inner)(merged) if isinstance(inner, RoutedExperts) else merged
+
+
+def _in_float32(layer: nn.Module, name: str) -> nn.Module:
+    weight = getattr(layer, name).detach().to(torch.float32, copy=True)
+    return recast(layer, None, **{name: nn.Parameter(weight, requires_grad=False)})
 
 
 SWAPS = {"peft.tuners.lora.layer.ParamWrapper": _with_merged_parameter}
