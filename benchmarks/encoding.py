@@ -31,7 +31,8 @@ METHOD = (
     f"CPU time of {ROUNDS} calls on one thread, taken in turns. The metric is the mean reciprocal rank of the {WORDS} "
     f"words that follow a passage of Python's manual, among {PAIRS} candidates, for {BATCHES * PAIRS} passages; it may "
     f"change by {LIMIT}. By hand, that file is also quantized dynamically and in blocks of 8 and of 4 bits, and the "
-    "fastest is taken that holds the metric and gives a row the same result in any batch."
+    "fastest is taken that holds the metric and gives a row the same result in any batch. In float, the peer "
+    "saves what is left of the gap by one product for query, key and value, and by a mask with one number for each key."
 )
 
 Batch = dict[str, torch.Tensor]

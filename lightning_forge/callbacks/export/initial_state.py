@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_forge.exporter.model.replica import Replica
+from lightning_forge.exporter.swaps.layers.bitsandbytes import weight_count
 from lightning_forge.strategies import head_counts
 
 
@@ -23,7 +24,8 @@ class InitialState:
         self._layers: dict[int, tuple[Any, ...]] = {
             id(layer): (layer, *copier.copy((self._own(layer), _buffers(layer, saved=False))))
             for layer in module.modules()
-            if not any(map(nn.parameter.is_lazy, layer.parameters(recurse=False)))
+            # A quantized layer's attributes hold the scales of its weight.
+            if not any(nn.parameter.is_lazy(x) or weight_count(x) for x in layer.parameters(recurse=False))
         }
 
     def attributes(self, layer: nn.Module) -> Mapping[str, Any]:

@@ -35,11 +35,13 @@ def placed(
     *,
     wide_norms: bool = True,
     wide: Collection[str] = (),
+    entry: tuple[str, str] = ("", "forward"),
 ) -> Replica:
     """Return a replica on `device`, and in `dtype` if one is given. Only the tensors that change take memory.
 
     A tensor attribute on the CPU stays there, as under `module.to(device)`, and one on an accelerator moves. The
-    modules at the paths `wide` compute in float32, and their children in `dtype`.
+    modules at the paths `wide` compute in float32, and their children in `dtype`. `entry` is the path and the
+    method through which the model is called.
     """
     current = main_dtype(module)
     norms = _norms(module) if wide_norms and dtype in HALF else []
@@ -68,7 +70,8 @@ def placed(
     for part in module.modules() if dtype and mixed else ():
         own, outer = dtype_of(part), dtype_of(parents[id(part)]) if id(part) in parents else dtype
         if own and outer and own != outer and id(part) not in in_norms:
-            _compute_in(replica.copy(part), own, outer)
+            method = entry[1] if part is module.get_submodule(entry[0]) else "forward"
+            _compute_in(replica.copy(part), own, outer, method)
     return replica
 
 
@@ -111,9 +114,11 @@ def _norms(module: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(norm for child in module.children() for norm in _norms(child)))
 
 
-def _compute_in(layer: nn.Module, dtype: torch.dtype, outer: torch.dtype | None = None) -> None:
+def _compute_in(
+    layer: nn.Module, dtype: torch.dtype, outer: torch.dtype | None = None, method: str = "forward"
+) -> None:
     """Cast the inputs to `dtype`, and the outputs to `outer`, which by default is the dtype of the first input."""
-    forward = layer.forward
+    forward = getattr(layer, method)
 
     def cast(value: Any, to: torch.dtype) -> Any:
         """Other objects, such as a cache, stay as they are."""
@@ -130,4 +135,4 @@ def _compute_in(layer: nn.Module, dtype: torch.dtype, outer: torch.dtype | None 
         with default_dtype(dtype) if outer else contextlib.nullcontext():
             return cast(forward(*cast(args, dtype), **cast(kwargs, dtype)), outer or next(floats, dtype))
 
-    vars(layer)["forward"] = in_dtype
+    vars(layer)[method] = in_dtype

@@ -14,6 +14,7 @@ from lightning_forge.exporter.inputs.axes import DynamicAxes
 from lightning_forge.exporter.model import precision
 from lightning_forge.exporter.model.interface import Interface, Tensors
 from lightning_forge.exporter.model.replica import Replica
+from lightning_forge.exporter.model.targets import OWN_FUNCTION
 from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.swaps import Swap, merged_adapters, portable_layers
 from lightning_forge.exporter.tracing import workarounds
@@ -50,8 +51,11 @@ class TraceRequest:
         with contextlib.ExitStack() as stack:
             swapped = Replica(self.module, lambda tensor, _: tensor.clone() if self.writes else tensor).module
             swaps = stack.enter_context(portable_layers(swapped, self.settings.swaps))
-            model = precision.placed(swapped, device, self.settings.file_dtype, wide=self.wide).module
-            within = self.interface.target.owner_name
+            within, target = self.interface.target.owner_name, self.interface.target
+            entry = within, target.method if target.function is None else OWN_FUNCTION
+            if target.function is not None and self.wide:
+                vars(swapped.get_submodule(within)).setdefault(OWN_FUNCTION, target.function)
+            model = precision.placed(swapped, device, self.settings.file_dtype, wide=self.wide, entry=entry).module
             swaps += stack.enter_context(merged_adapters(model, self.settings.swaps, within))
             stack.enter_context(precision.default_dtype(self.settings.file_dtype))
             stack.enter_context(workarounds.frozen_fake_quantizers(model))

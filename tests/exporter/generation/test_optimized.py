@@ -75,9 +75,10 @@ def test_one_changed_fact_fails_though_the_mean_divergence_is_small():
     assert not Predictions.of(logits).failures(logits * 0.9, "")
 
 
-def test_float16_keeps_an_epsilon_that_it_would_round_to_zero():
+@pytest.mark.parametrize("method", [None, lambda model, x: nn.functional.normalize(model(x))])
+def test_float16_keeps_an_epsilon_that_it_would_round_to_zero(method):
     model = module_of(lambda self, x: nn.functional.normalize(self.net(x)), net=nn.Linear(6, 3, bias=False))
-    export_model(model, "m.onnx", rows(), dtype="float16")
+    export_model(model, "m.onnx", rows(), dtype="float16", method=method)
     x = rows() * torch.tensor([[0], [1], [1], [1]])
     torch.testing.assert_close(run_file("m.onnx", x.half())[0].float(), model(x), atol=5e-3, rtol=0)
 

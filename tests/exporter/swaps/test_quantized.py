@@ -5,6 +5,7 @@ import copy
 import onnx
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from lightning_forge import Export, ExportError, export_model, portable_layers
@@ -95,6 +96,21 @@ def test_qlora_trains_as_without_export_and_its_adapters_are_merged(bnb, monkeyp
     file = models.session("m.onnx")
     logits = models.run(file, {"input_ids": ids, "attention_mask": mask} | models.empty_cache(file, 2))["logits"]
     assert error_of(torch.tensor(logits), alone.model(input_ids=ids, attention_mask=mask).logits[:, -1:]) < 1e-4
+
+
+def test_the_best_checkpoint_of_an_8_bit_model(bnb):
+    class Tuner(models.Finetuner):
+        def training_step(self, batch):
+            self.log("loss", loss := self.model(batch).square().mean())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.model[1].parameters(), 0)
+
+    model, x = nn.Sequential(bnb.Linear8bitLt(64, 64, has_fp16_weights=False), nn.Linear(64, 4)), torch.randn(8, 64)
+    callbacks = (ModelCheckpoint(monitor="loss"), Export("m.pt2", weights="best", preflight=False))
+    make_trainer(*callbacks, max_epochs=2, enable_checkpointing=True).fit(Tuner(model.to("cpu")), [x])
+    assert error_of(run_file("m.pt2", x)[0], model(x)) < 0.03
 
 
 def test_float8_training_is_served_with_its_full_weights():
