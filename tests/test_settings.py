@@ -52,7 +52,9 @@ TYPED = {
         "measure": "20",
     },
     "Export": {
-        "path": "[~/modèle 1.onnx, s3://bucket/model.ts]",
+        "path": "[~/modèle 1.onnx, s3://bucket/model.ts, out/]",
+        "assets": "[labels.txt, ~/tables]",
+        "optimize": "true",
         "inputs": f"{__name__}.example",
         "method": "forward",
         "submodules": "null",

@@ -93,7 +93,7 @@ class Export(ForgeCallback):
         format: str | None = None,
         quantize: str | None = None,
         optimize: bool = False,
-        assets: Any = (),
+        assets: str | Path | tuple[Any, ...] | list[Any] | None = (),
         generate: bool = False,
         validate: bool | dict[str, float] = False,
     ) -> None:
