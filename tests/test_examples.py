@@ -1,4 +1,4 @@
-"""The examples, run as their docstrings say. All but the digits take minutes or download a model."""
+"""The examples, run as their docstrings say. They take a minute or more, or download a model."""
 
 import importlib
 import re
@@ -18,6 +18,7 @@ def run(name, *arguments):
     return done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.inductor
 def test_digits_reach_95_percent_through_the_exported_file():
     pytest.importorskip("sklearn")

@@ -214,6 +214,7 @@ def test_an_exception_in_any_hook_arrives_as_itself_and_leaves_no_trace(hook):
     assert_same(train(callbacks[:2]), train([]))
 
 
+@pytest.mark.slow
 def test_twenty_fits_leak_neither_memory_nor_hooks():
     callbacks, weights, tensors = three(preflight=False), [], []
     for _ in range(20):

@@ -31,6 +31,7 @@ SETTINGS = [
     {"path": "m.pt", "script": "net.0", "swaps": {"torch.nn.Dropout": f"{PROJECT}.identity"}, "validate": True},
     {"opset": 18, "quantize": "int8", "validate": {"val_loss": 0.02}, "dynamic": {"x": [0]}},
     {"generate": True},
+    {"path": "served/", "optimize": True, "assets": ["LICENSE"]},
 ]
 
 
@@ -52,12 +53,13 @@ def fit_in_python(model, *callbacks, data=None, **arguments):
 
 def comparable(report):
     """Without timings, and without what depends on the batches that were kept, or on where the weights came from."""
-    left_out = ("latency_ms", "eager_latency_ms", "errors", "checks", "sha256", "size_bytes", "path")
+    left_out = ("latency_ms", "eager_latency_ms", "errors", "checks", "sha256", "size_bytes", "path", "forms")
     metadata = {key: x for key, x in report["metadata"].items() if key not in ("checkpoint", "epoch")}
     metrics = {name: [round(value, 4) for value in pair] for name, pair in report["metrics"].items()}
     if report["quantization"]:  # which is calibrated on other batches
         metrics = {name: pair[0] for name, pair in metrics.items()}
     notes = [re.sub(r"\d[\d.e+-]*", "N", note) for note in report["notes"] if "not faster" not in note]
+    report["side_checksums"].pop("README.md", None)
     kept = {key: x for key, x in report.items() if key not in left_out}
     return kept | {"metadata": metadata, "metrics": metrics, "notes": notes}
 
@@ -70,17 +72,18 @@ def test_each_setting_is_compared():
 @pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: "-".join(settings))
 def test_a_run_is_exported_both_ways(command, settings, how):
     settings = settings | {"preflight": False} | ({"path": f"{RUN}/{settings['path']}"} if "path" in settings else {})
+    Path("LICENSE").write_text("Free.")
     name, keeper = "Speaking" if "generate" in settings else "Scored", {"monitor": "order", "save_top_k": -1}
     if how == "config":
         fit_from_config(name, [("ModelCheckpoint", keeper), ("lightning_forge.Export", settings)])
     else:
         fit_in_python(getattr(project, name)(), ModelCheckpoint(**keeper), Export(**settings))
-    of_callback = {file.name: json.loads(file.read_text()) for file in Path(RUN).glob("*.*.json")}
-    assert command("verify", *(f"{RUN}/{name.removesuffix('.json')}" for name in of_callback))["passed"]
+    of_callback = {str(file): json.loads(file.read_text()) for file in Path(RUN).rglob("*.*.json")}
+    assert command("verify", *(name.removesuffix(".json") for name in of_callback), RUN)["passed"]
     reports = command("export", RUN)["reports"]
     assert len(reports) == len(of_callback) > 0
     for report in reports:
-        assert comparable(report) == comparable(of_callback[f"{Path(report['path']).name}.json"])
+        assert comparable(report) == comparable(of_callback[f"{report['path']}.json"])
 
 
 def test_a_limit_that_the_callback_missed_stops_the_command_too(command):

@@ -72,7 +72,7 @@ def test_the_cuda_provider_is_asked_for_the_run_s_gpu_without_tf32(monkeypatch):
         return stock(model, options, ["CPUExecutionProvider"], **keywords)
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", session)
-    monkeypatch.setattr(onnx_runtime.load, "__kwdefaults__", {"in_child": False})
+    monkeypatch.setattr(onnx_runtime.load, "__kwdefaults__", {"in_child": False, "spins": True})
     onnx_runtime.device_problem(DeviceRequest.choose("cuda", nn.Module(), torch.device("cuda", 3)).device)
     (((_, options), keywords),) = asked
     assert (options["device_id"], options["use_tf32"], keywords) == ("3", "0", {"enable_fallback": 0})

@@ -161,9 +161,12 @@ def test_float16_keeps_norms_in_float32(path):
 
 
 @pytest.mark.heavy
-def test_an_overflow_in_float16_is_refused():
+def test_an_overflow_in_float16_is_avoided_or_else_refused():
+    model, x = module_of(lambda self, x: self.net(x * 1e3 * 1e3) / 1e6), rows()
+    export_model(model, "m.pt2", x, dtype="fp16")
+    torch.testing.assert_close(run_file("m.pt2", x.half())[0].float(), model(x), atol=1e-2, rtol=0)
     with pytest.raises(ExportError, match=r"(?s)NaN or infinity.*Leave `dtype` out"):
-        export_model(module_of(lambda self, x: self.net(x * 1e3 * 1e3) / 1e6), "m.pt2", rows(), dtype="fp16")
+        export_model(module_of(lambda self, x: self.net(x) * 1e3 * 1e3), "m.pt2", rows(), dtype="fp16")
 
 
 def test_a_dtype_that_a_layer_accumulates_in_is_not_narrowed():

@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,7 @@ def test_reports_reach_the_parent_process(strategy, accelerator):
     assert_file_is(module)
 
 
+@pytest.mark.slow
 @pytest.mark.distributed
 def test_two_torchrun_nodes():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
@@ -65,6 +67,12 @@ def test_a_failure_on_one_rank_ends_the_script_with_its_cause():
     done = run_python(*SCRIPT, "forge_fsdp2", 2, 1, "fault", check=False, timeout=200)
     assert done.returncode
     assert "Rank 1 failed with OSError: the disk of rank one" in done.stderr
+
+
+def failure_despite_warnings(*args):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*the export after it may fail")
+        return failure_of(*args)
 
 
 def failure_of(*args, **kwargs):
@@ -101,5 +109,7 @@ class Unexportable(models.CallsChild):
 @pytest.mark.parametrize("preflight", [True, False])
 def test_a_failed_export_reaches_every_rank(two_ranks, strategy, preflight):
     callbacks = [MetaInit(), Export("model.onnx", preflight=preflight)]
-    assert [kind for kind, _ in two_ranks.run(failure_of, strategy, callbacks, Unexportable)] == [ExportError] * 2
+    assert [kind for kind, _ in two_ranks.run(failure_despite_warnings, strategy, callbacks, Unexportable)] == [
+        ExportError
+    ] * 2
     assert not Path("model.onnx").exists()

@@ -173,6 +173,7 @@ def test_the_other_namespace(two_ranks, strategy):
     assert_all_three_work(two_ranks.run(fit_standalone, strategy), shards=2)
 
 
+@pytest.mark.slow
 def test_four_ranks_with_tensor_parallelism(four_ranks):
     strategy = partial(ForgeModelParallelStrategy, tensor_parallel_size=2)
     runs = four_ranks.run(fit, strategy, all_three(), partial(models.OwnPlan, shards=False), gradient_clip_val=0.1)

@@ -93,7 +93,7 @@ class Export(ForgeCallback):
         format: str | None = None,
         quantize: str | None = None,
         optimize: bool = False,
-        assets: str | Path | tuple[Any, ...] | list[Any] | None = (),
+        assets: tuple[Any, ...] | list[Any] | str | None = (),
         generate: bool = False,
         validate: bool | dict[str, float] = False,
     ) -> None:
@@ -318,7 +318,7 @@ class Export(ForgeCallback):
                     self._print(trainer, message)
                 return
             self._print(trainer, f"Export: {result}")
-            for reason in result.untraced:
+            for reason in filter(result.untraced.get, result.untraced):
                 _warn(trainer, f"{reason}\nTraining goes on, but the export after it may fail.")
             for mismatch in result.mismatches:
                 advice = "The model is untrained, so training goes on; the export will fail if this persists."

@@ -182,7 +182,7 @@ class ExportRun:
         if isinstance(error, ExampleError) and (unfitted := _not_fitted(plain, error)) is not None:
             return unfitted
         if isinstance(error, StepError) and (is_partial or self.strategy.is_sharded):
-            return Preflight(untraced=(f"No step has shown the model's calls yet. {error}",))
+            return Preflight(untraced={f"No step has shown the model's calls yet. {error}": False})
         has_options = any(len(call.arguments) > 1 for sample in run.samples for _, call in sample.calls)
         has_options |= any(len(target.signature().parameters) > 1 for target in resolve_targets(plain, self.settings))
         if is_partial and (has_options or isinstance(error, StateError)):

@@ -1,8 +1,6 @@
 """What a format's module provides."""
 
 import dataclasses
-import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
@@ -12,8 +10,6 @@ from lightning_forge.exporter.inputs.axes import Group
 from lightning_forge.exporter.runtimes.base import Runtime
 from lightning_forge.exporter.tracing.base import Traced, Tracer
 from lightning_forge.exporter.tracing.constraints import ShapeConstraint
-
-DATA_FILE = re.compile(r"[^/\\]+\.[0-9a-f]{16}\.data")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +57,3 @@ class Format(Protocol):
 
     def device_problem(self, device: torch.device) -> str | None:
         """Return why files of this format cannot run on `device`, with the fix, or None if they can."""
-
-
-def data_name(file: str, sha256: str) -> str:
-    """Return the name of the data file with that checksum. It is stored in the graph, so it is plain ASCII."""
-    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', os.path.splitext(os.path.basename(file))[0])}.{sha256[:16]}.data"

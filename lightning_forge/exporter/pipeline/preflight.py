@@ -1,7 +1,7 @@
 """Finding out before training whether the export after it will work."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -29,16 +29,21 @@ LARGE_BYTES = 2 * 10**9
 
 @dataclasses.dataclass(frozen=True)
 class Preflight:
-    """What a preflight left out, the problems that it found and that training may cure, and why nothing was traced."""
+    """What a preflight left out, and the problems that it found and that training may cure.
+
+    Attributes:
+        untraced: Why a model was not traced, and for each reason whether the export is likely to fail too.
+    """
 
     skipped: tuple[str, ...] = ()
     mismatches: tuple[str, ...] = ()
-    untraced: tuple[str, ...] = ()
+    untraced: Mapping[str, bool] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
         outcome = "found a problem that training may cure" if self.mismatches else "passed"
         outcome = "could not trace the model" if self.untraced else outcome + " in part" * bool(self.skipped)
-        return "\n  ".join([f"the preflight {outcome}.", *self.skipped])
+        plain = [reason for reason, is_warning in self.untraced.items() if not is_warning]
+        return "\n  ".join([f"the preflight {outcome}.", *self.skipped, *plain])
 
 
 def check_packages(paths: Sequence[str], settings: ExportSettings) -> None:
@@ -71,11 +76,11 @@ def run_preflight(request: ExportRequest, recovery_folders: Sequence[str] = ()) 
     if not has_data or weight_bytes(module, settings.file_dtype) > LARGE_BYTES:
         reason = "The model is over 2 GB" if has_data else "The weights are sharded"
         if not (untraced := _trace_only(request)) or not has_data:
-            return Preflight((f"{reason}, so no file was written, loaded or compared.",), (), tuple(untraced))
+            return Preflight((f"{reason}, so no file was written, loaded or compared.",), (), untraced)
     return Preflight((), tuple(draft.problem for draft in run_pipeline(request, publish=False) if draft.problem))
 
 
-def _trace_only(request: ExportRequest) -> list[str]:
+def _trace_only(request: ExportRequest) -> dict[str, bool]:
     """Trace and convert with fake weights, which need neither data nor memory. Returns what could not be tried."""
     settings, mode = request.settings, _torch.fake_mode()
 
@@ -101,19 +106,19 @@ def _trace_only(request: ExportRequest) -> list[str]:
             except ExampleError as error:
                 if not any(map(_torch.is_data_dependent, diagnostics.causes(error))):
                     raise
-                return [f"Nothing was traced, as the submodules' inputs depend on the weights. {error}"]
+                return {f"The submodules' inputs depend on the weights. {error}": False}
         formats = dict.fromkeys(format_of(path, settings.format) for path in request.paths)
-        return list(dict.fromkeys(filter(None, (_try_tracers(name, trace) for name in formats for trace in traces))))
+        return dict(filter(None, (_try_tracers(name, trace) for name in formats for trace in traces)))
 
 
-def _try_tracers(name: str, request: TraceRequest) -> str | None:
-    """Raise the first tracer's error if every tracer fails. If one needs real weights, return what it left out."""
+def _try_tracers(name: str, request: TraceRequest) -> tuple[str, bool] | None:
+    """Raise the first error if every tracer fails. If one needs real weights, return that, and if another failed."""
     file_format, errors = import_format(name), list[ExportError]()
     for tracer in file_format.TRACERS:
         try:
             file_format.convert(tracer.trace(request))
         except NeedsWeightsError as error:
-            return " ".join([*map(str, errors[:1]), str(error)])
+            return " ".join([*map(str, errors[:1]), str(error)]), bool(errors)
         except ExportError as error:
             errors.append(error)
         else:

@@ -13,7 +13,7 @@ import numpy as np
 from onnxscript import ir
 
 from lightning_forge.exporter.formats.onnx import storage
-from lightning_forge.exporter.transforms import layers, rounding, static
+from lightning_forge.exporter.transforms import layers, rounding
 from lightning_forge.exporter.transforms.graph import MICROSOFT, Array, Editor, constant
 from lightning_forge.exporter.transforms.layers import Activations, Feed, Layer
 
@@ -57,6 +57,8 @@ class Quantizer:
         with tempfile.TemporaryDirectory(dir=os.path.dirname(target)) as folder:
             calibrated = [x for x in self._layers if form == STATIC and x.kind == "convolution" and not x.is_last]
             if calibrated := [layer for layer in calibrated if layer not in wider]:
+                from lightning_forge.exporter.transforms import static  # ONNX Runtime's quantizer imports torch
+
                 model = static.quantize(self._file, self._model.graph, calibrated, self._layers, self._feeds, folder)
             else:
                 model = self._model.clone()

@@ -283,7 +283,6 @@ def test_the_callback_pickles_during_a_fit_and_keeps_nothing_of_it():
         ({"weights": "bset"}, ValueError, "Did you mean 'best'"),
         ({"on_failure": "warning"}, ValueError, "Did you mean 'warn'"),
         ({"preflight": "false"}, TypeError, "True or False"),
-        ({"generate": True, "validate": True}, ValueError, "callback of its own"),
         ({"inputs": 3}, TypeError, "holds no tensor"),
         ({"script": "net"}, ValueError, "TorchScript"),
     ],

@@ -25,7 +25,7 @@ def slow(*values):
     ("kind", "settings", "rotations"),
     [
         ("llama", {}, 2),
-        ("mistral", {"sliding_window": 5}, 2),
+        slow("mistral", {"sliding_window": 5}, 2),
         slow("mistral", {"sliding_window": 2000}, 2),
         slow("gpt2", {}, 0),
         slow("qwen3", {"head_dim": 16}, 2),
@@ -48,6 +48,7 @@ def test_the_cache_is_written_in_place(kind, settings, rotations, monkeypatch):
     assert verify_export(model, "m.onnx", generate=True).passed
 
 
+@pytest.mark.slow
 def test_int4_keeps_a_fact_and_stores_a_tied_table_once():
     model = models.decoder("llama", vocab_size=512, hidden_size=64, tie_word_embeddings=True, initializer_range=0.05)
     texts, optimizer = torch.randint(3, 512, (8, 12)), torch.optim.Adam(model.parameters(), 0.01)

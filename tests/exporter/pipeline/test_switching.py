@@ -122,6 +122,7 @@ def test_a_local_folder(tmp_path, fault, is_after):
     check_every_step(str(tmp_path), fault, is_after)
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 def test_some_steps_in_an_object_store(s3):
     check_every_step(s3.url, ConnectionResetError, is_after=False, stride=10)

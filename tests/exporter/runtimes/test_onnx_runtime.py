@@ -19,7 +19,7 @@ def provider(monkeypatch):
 
     def install(before_run):
         class Session(onnx_session.Session):
-            def __init__(self, build, model, gpu, threads):
+            def __init__(self, build, model, gpu, threads, spins):
                 super().__init__(model, None, threads)
                 self.is_cuda = gpu is not None
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_forge import Export, ExportError, export_model, portable_layers
 from lightning_forge.exporter.pipeline import preflight
@@ -109,10 +110,11 @@ def test_the_best_checkpoint_of_an_8_bit_model(bnb):
 
     model, x = nn.Sequential(bnb.Linear8bitLt(64, 64, has_fp16_weights=False), nn.Linear(64, 4)), torch.randn(8, 64)
     callbacks = (ModelCheckpoint(monitor="loss"), Export("m.pt2", weights="best", preflight=False))
-    make_trainer(*callbacks, max_epochs=2, enable_checkpointing=True).fit(Tuner(model.to("cpu")), [x])
+    make_trainer(*callbacks, max_epochs=2, enable_checkpointing=True).fit(Tuner(model.to("cpu")), DataLoader(x, 8))
     assert error_of(run_file("m.pt2", x)[0], model(x)) < 0.03
 
 
+@pytest.mark.slow
 def test_float8_training_is_served_with_its_full_weights():
     float8, plain = (
         pytest.importorskip("torchao.float8"),

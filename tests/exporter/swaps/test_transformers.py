@@ -107,6 +107,7 @@ def test_each_expert_gets_only_its_tokens(kind, path):
         assert sum(node.op_type == "NonZero" for node in onnx.load(path).graph.node) == 4
 
 
+@pytest.mark.slow
 def test_lora_on_experts_that_train_with_a_router_loss(monkeypatch):
     monkeypatch.setattr(preflight, "LARGE_BYTES", 0)
     peft, model = pytest.importorskip("peft"), models.decoder("mixtral", num_local_experts=4, output_router_logits=True)

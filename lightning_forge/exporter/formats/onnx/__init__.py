@@ -7,7 +7,7 @@ from lightning_forge.exporter import notes
 from lightning_forge.exporter.formats.base import Artifact
 from lightning_forge.exporter.formats.onnx import legacy, program, storage, translation
 from lightning_forge.exporter.formats.onnx.divergence import first_divergence
-from lightning_forge.exporter.formats.onnx.storage import inspect
+from lightning_forge.exporter.formats.onnx.inspection import inspect
 from lightning_forge.exporter.runtimes.onnx_runtime import device_problem, installed_wheels, load
 from lightning_forge.exporter.tracing import torch_export
 from lightning_forge.exporter.tracing.base import Traced

@@ -1,4 +1,4 @@
-"""Writing ONNX files one weight at a time, and reading what they declare.
+"""Writing ONNX files one weight at a time. Child processes import this, so it does not import torch.
 
 For a single file, `onnx_ir.save` holds the weights twice more: once in the message, and once serialized. On 256 MiB of
 weights its peak is 528 MiB, and this writer's 2 MiB. A data file is named after its checksum, which writing it here
@@ -13,10 +13,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import onnx
-import torch
 from onnxscript import ir
 
-from lightning_forge.exporter.formats.base import FileInfo, data_name
+from lightning_forge.exporter.formats.data_files import data_name
 
 ONE_FILE_BYTES = 2**31 - 2**20  # protobuf's limit, with a margin
 
@@ -24,12 +23,6 @@ _SMALL = 1024  # shape inference has to be able to read the smallest tensors
 _PAGE = 1 << 16  # data at such an offset can be mapped into memory on every system
 _IR_WITH_DEFAULTS = 4  # from which an initializer need not be an input
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in ModelProto, GraphProto and TensorProto
-_FLOATS = {
-    onnx.TensorProto.FLOAT16: torch.float16,
-    onnx.TensorProto.BFLOAT16: torch.bfloat16,
-    onnx.TensorProto.FLOAT: torch.float32,
-    onnx.TensorProto.DOUBLE: torch.float64,
-}
 
 Weights = list[tuple[onnx.TensorProto, Any]]
 
@@ -59,24 +52,6 @@ def save(model: ir.Model, file: str) -> tuple[str, dict[str, str]]:
         header.external_data.add(key="location", value=name)
         proto.graph.initializer.append(header)
     return _write(file, [proto.SerializeToString()]), {name: sha256}
-
-
-def inspect(file: str) -> FileInfo:
-    """Read the dtype, the dynamic axes, the opset and the names of the data files."""
-    model = onnx.load(file, format="protobuf", load_external_data=False)
-    inputs, weights = {value.name: value.type.tensor_type for value in model.graph.input}, model.graph.initializer
-    input_dtypes = [_FLOATS[kind.elem_type] for kind in inputs.values() if kind.elem_type in _FLOATS]
-    weight_dtypes = [_FLOATS[weight.data_type] for weight in weights if weight.data_type in _FLOATS]
-    narrowest = min(weight_dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
-    dynamic = [
-        (name, axis)
-        for name, kind in inputs.items()
-        for axis, size in enumerate(kind.shape.dim)
-        if not size.HasField("dim_value")
-    ]
-    data = {entry.value for weight in weights for entry in weight.external_data if entry.key == "location"}
-    opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
-    return FileInfo(input_dtypes[0] if input_dtypes else narrowest, tuple(dynamic), opset, tuple(sorted(data)))
 
 
 def _write(file: str, chunks: Iterable[Any]) -> str:

@@ -15,7 +15,7 @@ import fsspec
 
 from lightning_forge.common.files import join_inside, located
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter.formats.base import DATA_FILE
+from lightning_forge.exporter.formats.data_files import DATA_FILE
 from lightning_forge.exporter.formats.registry import FORMATS
 from lightning_forge.exporter.pipeline.publishing.staging import folder_lock, writing
 from lightning_forge.exporter.report import REPORT_SUFFIX, ExportReport
