@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from lightning_forge.common.files import name_of
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import diagnostics, notes
 from lightning_forge.exporter.generation import graphs
@@ -61,6 +62,6 @@ def _fused(source: Draft, style: fusion.Style) -> Draft | None:
         raise ExportError(verdict.failures[0].text)
     facts = {"errors": verdict.errors, "checks": tuple(verdict.checks), "latency_ms": verdict.latency_ms}
     draft = dataclasses.replace(draft, suite=suite, verdict=verdict)
-    left = f"{unfused} attention layers of {draft.report.path} were not fused, as their kind is not recognized."
+    left = f"{unfused} attention layers of {name_of(draft.stage.path)} were not fused, as their kind is not recognized."
     said = notes.Notes({left: True} if unfused and style != "unfused" else {})
     return draft.written(sha256, data, fused=counts, limits=limits, **facts).with_notes(said)

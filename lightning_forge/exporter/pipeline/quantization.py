@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from lightning_forge.common.files import name_of
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import diagnostics, notes
@@ -151,7 +152,7 @@ def _remarks(sources: list[FloatFile], best: _Trial, time_ratio: float) -> dict[
     """What the report says about the choice, and whether each is a warning."""
     first, said = sources[0].draft, dict[str, bool]()
     settings, is_float = first.traced.request.settings, best.name == "float"
-    path = " with ".join(source.draft.report.path for source in sources)
+    path = " with ".join(name_of(source.draft.report.path) for source in sources)
     is_judged = settings.generate and len(sources) > 1 and not is_float  # by decoding, whose note says from what
     if not is_judged and not any(source.has_data for source in sources) and any(source.layers for source in sources):
         outcome = "stays in float" if is_float else f"is {best.name}, and its accuracy on real data is not known"
