@@ -49,6 +49,7 @@ def activate():
     from . import torch_cuda
 
     torch_cuda.install(library)
+    sys.modules["bitsandbytes"] = None  # which PEFT would import, and which would load real CUDA libraries
 
 
 def build():
