@@ -68,7 +68,7 @@ def test_each_setting_is_compared():
     assert set().union(*SETTINGS) == inspect.signature(Export).parameters.keys() - {"preflight", "on_failure"}
 
 
-@pytest.mark.parametrize("how", ["config", "python"])
+@pytest.mark.parametrize("how", ["config", pytest.param("python", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: "-".join(settings))
 def test_a_run_is_exported_both_ways(command, settings, how):
     settings = settings | {"preflight": False} | ({"path": f"{RUN}/{settings['path']}"} if "path" in settings else {})

@@ -41,6 +41,7 @@ def test_an_idiom_with_the_other_options(two_ranks, name):
     two_ranks.run(assert_equals_ddp, idioms.IDIOMS[name], OTHER_OPTIONS, resumed=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["BlockForEachRank", "BlockWritesToItself", "PenalizesWeights", "ClipsWithTorch"])
 def test_an_idiom_with_replicas(four_ranks, name):
     four_ranks.run(assert_equals_ddp, idioms.IDIOMS[name], partial(ForgeModelParallelStrategy, replicas=2))

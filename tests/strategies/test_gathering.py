@@ -123,6 +123,7 @@ def test_resuming_from_a_checkpoint_with_only_the_trainable_weights(two_ranks, d
     assert_same_training(runs, eager(SavesTrainable, max_epochs=2)[0], skip=models.STEPS)
 
 
+@pytest.mark.slow
 def test_rank_zero_decodes_alone_to_verify_a_file_for_generation(two_ranks):
     pytest.importorskip("transformers")
     model = partial(models.HuggingFace, "gpt2")

@@ -29,6 +29,7 @@ def test_ddp_with_different_seeds(two_ranks):
     assert_all_three_work(two_ranks.run(fit, "ddp", all_three(preflight=True), class_, seed_by_rank=True), class_)
 
 
+@pytest.mark.slow
 @pytest.mark.distributed
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 @pytest.mark.parametrize("strategy", ["ddp_spawn", pytest.param("ddp_fork", marks=pytest.mark.slow)])
@@ -62,6 +63,7 @@ def test_two_torchrun_nodes():
     assert_all_three_work([stored(rank)[0] for rank in range(2)], shards=2)
 
 
+@pytest.mark.slow
 @pytest.mark.distributed
 def test_a_failure_on_one_rank_ends_the_script_with_its_cause():
     done = run_python(*SCRIPT, "forge_fsdp2", 2, 1, "fault", check=False, timeout=200)
@@ -105,6 +107,7 @@ class Unexportable(models.CallsChild):
         return self(tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "forge_fsdp2"])
 @pytest.mark.parametrize("preflight", [True, False])
 def test_a_failed_export_reaches_every_rank(two_ranks, strategy, preflight):

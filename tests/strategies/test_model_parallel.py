@@ -38,6 +38,7 @@ def test_inductor_with_checkpointing_clipping_and_accumulation(two_ranks):
     assert_all_three_work(runs, shards=2, **arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "strategy"), [("llama", "forge_fsdp2"), ("gpt2", "forge_fsdp")])
 def test_hugging_face_decoders(two_ranks, family, strategy):
     pytest.importorskip("transformers")
@@ -45,6 +46,7 @@ def test_hugging_face_decoders(two_ranks, family, strategy):
     assert_all_three_work(two_ranks.run(fit, strategy, all_three(), model), model, shards=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distributed", [True, False])
 def test_parameters_with_no_axes(two_ranks, distributed):
     strategy = partial(ForgeModelParallelStrategy, save_distributed_checkpoint=distributed)
@@ -58,6 +60,7 @@ def test_parameters_with_no_axes(two_ranks, distributed):
     assert_same_training(runs, eager(models.Tempered, **options)[0], skip=models.STEPS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "precision"), [("forge_fsdp2", "bf16-true"), ("forge_fsdp", "bf16-mixed")])
 def test_half_precision(two_ranks, strategy, precision):
     if strategy == "forge_fsdp" and pl.__version__ == "2.6.0":
@@ -68,6 +71,7 @@ def test_half_precision(two_ranks, strategy, precision):
     assert_file_is(module.float(), tolerance=0.1)
 
 
+@pytest.mark.slow
 def test_whole_steps_compile_with_breaks(two_ranks):
     runs = two_ranks.run(fit, "forge_fsdp2", [MetaInit(), Compile(backend="eager", regions="steps")])
     assert_same_training(runs, eager()[0])
@@ -107,6 +111,7 @@ def test_the_precision_policy_changes_what_is_computed(two_ranks):
     assert runs[0].losses != two_ranks.run(fit, "forge_fsdp2", [MetaInit()], precision="bf16-mixed")[0].losses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("data", "shards"), [(2, 2), (1, 1)], ids=["fully_shard", "tensor_parallel"])
 def test_the_stock_strategy_with_the_users_own_plan(two_ranks, data, shards):
     strategy = partial(ModelParallelStrategy, data_parallel_size=data, tensor_parallel_size=2 // data)
@@ -152,6 +157,7 @@ def fit_then_validate(strategy):
     return [score[0]["val_loss"] for score in scores], summary(trainer, module)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["forge_fsdp2", "forge_fsdp"])
 def test_the_module_goes_on_after_an_export_and_in_another_trainer(two_ranks, strategy):
     expected, module = eager()
@@ -168,6 +174,7 @@ def fit_standalone(strategy):
     return fit(strategy, all_three(), Standalone, namespace=pytorch_lightning)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["forge_fsdp2", "forge_fsdp"])
 def test_the_other_namespace(two_ranks, strategy):
     assert_all_three_work(two_ranks.run(fit_standalone, strategy), shards=2)
@@ -180,12 +187,14 @@ def test_four_ranks_with_tensor_parallelism(four_ranks):
     assert_all_three_work(runs, shards=2, gradient_clip_val=0.1)
 
 
+@pytest.mark.slow
 def test_four_ranks_with_hsdp(four_ranks):
     runs = four_ranks.run(fit, partial(ForgeModelParallelStrategy, replicas=2), all_three(), seed_by_rank=True)
     assert_all_three_work(runs, shards=2)
     assert [run.held for run in runs[:2]] == [run.held for run in runs[2:]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distributed", [True, False])
 @pytest.mark.parametrize("tensor", [1, 2])
 def test_four_ranks_resume_what_two_saved(two_ranks, four_ranks, distributed, tensor):

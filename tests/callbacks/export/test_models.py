@@ -103,6 +103,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pretrained", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["tiny", "pretrained"])
 @pytest.mark.parametrize("name", MODELS)
 def test_hugging_face_models(name, pretrained):

@@ -35,6 +35,7 @@ torch.testing.assert_close(results, [expected] * 3)
 """
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_loads_without_any_package_of_ours_or_its_own():
     """With its default cache, its output class, and rows that are padded on the left."""
     model, make = ZOO["gpt2"]()
@@ -225,6 +226,7 @@ def test_the_method_that_is_exported():
         export_model(model, "m.pt", x, method="embd")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lstm", "gru", "packed_lstm", "packed_gru"])
 def test_recurrent_layers_take_any_length_in_every_export_of_a_process(name):
     model, make = ZOO[name]()

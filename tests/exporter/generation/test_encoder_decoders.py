@@ -13,6 +13,7 @@ from tests.helpers import make_trainer
 pytestmark = pytest.mark.heavy
 
 
+@pytest.mark.slow
 def test_t5_gives_its_own_tokens():
     module = models.Finetuner(models.t5())
     report = export_model(module, "m.onnx", generate=True)

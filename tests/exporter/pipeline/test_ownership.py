@@ -73,6 +73,7 @@ def decoder(positions=32):
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=1, eos_token_id=2))
 
 
+@pytest.mark.slow
 def test_side_files_are_replaced_or_removed_only_as_they_were_written():
     config = Path("genai_config.json")
     export_model(decoder(), "a.onnx", generate=True)

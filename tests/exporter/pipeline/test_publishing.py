@@ -107,6 +107,7 @@ def test_a_remote_path_with_external_data_and_a_failed_upload(external, remote, 
     assert verify_export(model, path, rows()).passed
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has loaded torch")
 def test_kills_a_full_disk_a_read_only_folder_and_two_jobs():
     assert run_python("-m", "tests.exporter.pipeline.faults").stdout.count("passed") == 4

@@ -172,6 +172,7 @@ def test_the_most_sensitive_layer_stays_in_float():
     assert relative_error("m.onnx", model, torch.randn(50, 64)) < 0.05
 
 
+@pytest.mark.slow
 def test_a_check_with_limits_decides_in_place_of_the_default():
     def accepts_anything(module, files):
         return CheckResult(metrics={"accuracy": (0.9, 0.8)}, decided=frozenset(files[0].outputs))
