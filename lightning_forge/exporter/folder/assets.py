@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import hashlib
 import json
 import re
 import shutil
@@ -17,7 +18,7 @@ from lightning_forge.errors import ExportError
 from lightning_forge.exporter import diagnostics, notes
 from lightning_forge.exporter.huggingface import is_a, without_router_loss
 from lightning_forge.exporter.model.targets import resolve_targets
-from lightning_forge.exporter.report import DEFAULT_FILE
+from lightning_forge.exporter.report import DEFAULT_FILE, ExportReport
 from lightning_forge.exporter.settings import ExportSettings
 
 _PROCESSOR = "ProcessorMixin"  # which holds the others
@@ -50,7 +51,7 @@ def write_assets(folder: Path, module: nn.Module, holders: Sequence[Any], settin
     _respell(folder)
     named = [Path(absolute(asset)) for asset in settings.assets if isinstance(asset, str)]
     for file in named:
-        if file.parent == Path(absolute(path)):  # it stays the user's own
+        if file.parent == Path(absolute(path)) and not _was_exported(file, path):  # it stays the user's own
             (folder / file.name).unlink(missing_ok=True)
         else:
             _copy(file, folder / file.name)
@@ -62,6 +63,14 @@ def write_assets(folder: Path, module: nn.Module, holders: Sequence[Any], settin
             f"{type(model).__name__} reads text, but neither the module nor its data module holds a tokenizer, so the "
             "model folder has none. Give it in `assets=`."
         )
+
+
+def _was_exported(file: Path, path: str) -> bool:
+    """Whether the folder's earlier export wrote this file, which would then be removed unless it is written again."""
+    if (earlier := ExportReport.beside(path)) is None or file.name not in earlier.side_checksums or not file.is_file():
+        return False
+    with file.open("rb") as reader:
+        return hashlib.file_digest(reader, "sha256").hexdigest() == earlier.side_checksums[file.name]
 
 
 def _exported_model(module: nn.Module, settings: ExportSettings) -> Any:

@@ -98,6 +98,8 @@ def test_assets_are_published_with_the_model_and_no_file_of_the_user_is_lost(mon
     torch.testing.assert_close(load_export(Path("out"))(x), model(x))
     assert run_snippet("out", monkeypatch)["outputs"][0].shape == (4, 3)
 
+    export_model(model, "out/", x, assets="out/labels.txt")
+    assert Path("out/labels.txt").read_text() == "labels.txt"
     Path("out/labels.txt").write_text("edited")
     before = files_in("out")
     with pytest.raises(ExportError, match=r"would replace out/labels\.txt"):
