@@ -28,6 +28,7 @@ for namespace in ("lightning.pytorch", "pytorch_lightning"):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 def test_lightnings_logger_keeps_its_messages_in_any_order_of_imports():
     run_python("-c", MESSAGES)

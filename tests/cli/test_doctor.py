@@ -12,6 +12,7 @@ def test_doctor_reports_what_really_loads(command):
     assert found["ONNX Runtime provider"] == ("CUDA" if torch.cuda.is_available() else "CPU") + "ExecutionProvider"
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 def test_doctor_fails_with_the_fix_when_there_is_no_compiler():
     done = run_python("-m", "lightning_forge", "doctor", check=False, CXX="no-such-compiler")

@@ -52,6 +52,7 @@ class Preemption(pl.Callback):
         raise SystemExit
 
 
+@pytest.mark.slow
 @pytest.mark.inductor
 def test_a_preempted_job_restarts_on_a_new_machine_without_building_anything(tmp_path):
     with pytest.raises(SystemExit):

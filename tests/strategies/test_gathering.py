@@ -109,6 +109,7 @@ def fit_with_an_unknown_metric():
     return trainer.global_step
 
 
+@pytest.mark.slow
 def test_the_sanity_check_of_a_sharded_run_shows_an_unknown_metric(two_ranks):
     assert two_ranks.run(fit_with_an_unknown_metric) == [0, 0]
 

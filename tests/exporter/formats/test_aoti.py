@@ -10,6 +10,7 @@ from lightning_forge import ExportError, export_model, load_export, verify_expor
 from tests.exporter.models import mlp, module_of, rows
 
 
+@pytest.mark.slow
 @pytest.mark.inductor
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.real_gpu)])
 def test_a_package_is_verified_and_checks_its_constraints(device):

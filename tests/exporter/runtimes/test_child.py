@@ -62,6 +62,7 @@ def test_a_crash_is_a_failed_attempt(crashes, monkeypatch):
         assert_matches("m.onnx", model, rows(3))
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 def test_a_script_without_a_guard_runs_once(tmp_path):
     script = "import torch, lightning_forge as forge\nprint('ran')\n"
