@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 # Tests run side by side, one core each.
@@ -37,6 +38,7 @@ NEEDS = {"deepspeed": ("deepspeed",), "liger": ("liger_kernel", "triton")}
 OPTIONAL = {"accelerate", "einops", "hypothesis", "jsonargparse", "peft", "rich", "sklearn", "transformers"}
 # A GPU test with one of these markers needs more than the stand-in has.
 BEYOND_THE_STAND_IN = ("real_gpu", "cuda_provider", "inductor", "distributed", *NEEDS)
+NO_TORCHSCRIPT = re.compile(r"has no TorchScript any more|'torch.jit' has no attribute")
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
@@ -72,6 +74,10 @@ def pytest_runtest_call(item):
         if error.name not in OPTIONAL:
             raise
         pytest.skip(f"needs {error.name}")
+    except BaseException as error:
+        if not hasattr(torch.jit, "trace") and NO_TORCHSCRIPT.search("".join(traceback.format_exception(error))):
+            pytest.skip("needs TorchScript")
+        raise
 
 
 @functools.cache

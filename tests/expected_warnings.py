@@ -14,6 +14,8 @@ IGNORED = [
     "ignore:.*isinstance.treespec, LeafSpec",
     # Inductor and other libraries call TorchScript when they are imported.
     "ignore:`torch.jit.script(_method)?` is deprecated",
+    # So that the tests can run on a newer torch. tests/test_startup.py covers this warning.
+    "ignore:lightning_forge has been tested up to torch",
 ]
 
 if importlib.util.find_spec("jsonargparse"):

@@ -1,6 +1,7 @@
 """The examples, run as their docstrings say. They take a minute or more, or download a model."""
 
 import importlib
+import json
 import re
 from pathlib import Path
 
@@ -77,3 +78,11 @@ def test_qlora_ends_in_a_quantized_folder_that_answers_without_torch():
 @pytest.mark.slow
 def test_lora_on_two_ranks_generates_what_it_learnt():
     assert "Generated: The forge is lit at dawn" in run("lora_sharded")
+
+
+@pytest.mark.slow
+def test_the_command_for_a_gpu_machine_passes_on_the_cpu():
+    run_python("-m", "benchmarks.gpu", "--device=cpu", "--minutes=50", "--output=results", timeout=3300)
+    parts = json.loads(Path("results/results.json").read_text())["parts"]
+    assert parts["training, warm, ours"]["cache hits"]
+    assert parts["ratios"]["warm step, ours / whole model"] > 0

@@ -80,13 +80,17 @@ class LanguageModel(pl.LightningModule):
 
     def configure_model(self) -> None:
         if self.net is None:
-            self.net = self.build()
+            with self.trainer.strategy.root_device:
+                self.net = self.build()
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.net(tokens)
 
+    def loss(self, batch: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(self(batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten())
+
     def training_step(self, batch: torch.Tensor, batch_idx: int) -> torch.Tensor:
-        loss = F.cross_entropy(self(batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten())
+        loss = self.loss(batch)
         self.log("loss", loss)
         return loss
 
@@ -95,11 +99,28 @@ class LanguageModel(pl.LightningModule):
         self.times.append(time.time())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), 1e-3)
+        return torch.optim.AdamW(self.parameters(), min(1e-3, 0.1 / self.size.width))
 
     def train_dataloader(self) -> torch.utils.data.DataLoader:
         shape, generator = (self.size.batch, self.size.tokens + 1), torch.Generator().manual_seed(0)
         return torch.utils.data.DataLoader([torch.randint(self.size.vocabulary, shape, generator=generator)] * 64, None)
+
+
+class CompiledByHand(LanguageModel):
+    """An expert's recipe, which compiles "each block", or the "whole model" with its loss."""
+
+    def __init__(self, size: Size, region: str, backend: str) -> None:
+        super().__init__(size)
+        self.region, self.backend = region, backend
+
+    def build(self) -> nn.Module:
+        model = built_by_hand(self.size, self.trainer.strategy.root_device)
+        if self.region == "whole model":
+            self.loss = torch.compile(self.loss, backend=self.backend)
+        else:
+            for block in model.blocks:
+                block.compile(backend=self.backend)
+        return model
 
 
 def fit(

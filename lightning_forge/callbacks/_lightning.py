@@ -17,7 +17,14 @@ import pytorch_lightning
 import torch
 from lightning_utilities.core.overrides import is_overridden
 
+from lightning_forge.common._torch import IS_SCRIPTING
+from lightning_forge.common.edits import require
 from lightning_forge.common.methods import Interceptor
+
+TRAINER, CURRENT_HOOK = "_trainer", "_current_fx_name"  # attributes of a LightningModule
+HYPERPARAMETERS = ("_hparams", "_hparams_initial")
+# What LightningCLI adds to the saved hyperparameters.
+CLASS_PATH, INSTANTIATOR = "_class_path", "_instantiator"
 
 _NAMESPACES: tuple[Any, ...] = (pl, pytorch_lightning)
 _NEED_LAYERS = tuple(
@@ -92,6 +99,23 @@ def data_holders(trainer: Any) -> list[Any]:
     """Return the data module, and the loaders that `fit` was given."""
     loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop)
     return [trainer.datamodule, *(loop._data_source.instance for loop in loops if not loop._data_source.is_module())]
+
+
+def hyperparameters_name(owner: object) -> str | None:
+    """Return the name of the one argument that holds the saved hyperparameters, if one does."""
+    return getattr(owner, "_hparams_name", None)
+
+
+def uploads_models(logger: object) -> bool:
+    """Whether a logger has `log_model` set."""
+    return bool(getattr(logger, "_log_model", False))
+
+
+def let_log_again(module: object) -> None:
+    """Give a replica its own `log` back, and have it search for its metrics again."""
+    for name in ("log", "log_dict", IS_SCRIPTING):
+        vars(module).pop(name, None)
+    vars(module)["_metric_attributes"] = None
 
 
 def namespace_of(owner: object) -> Any:
@@ -179,10 +203,12 @@ def run_alone(trainer: Any) -> None:
     It must not take over SIGTERM and SLURM's requeue signal. Nor may it prepare data, which waits for all ranks
     whatever the strategy (`_InfiniteBarrier` in lightning/pytorch/trainer/connectors/data_connector.py).
     """
-    trainer._signal_connector.register_signal_handlers = lambda: None
+    signals, data = trainer._signal_connector, trainer._data_connector
+    require(signals, "register_signal_handlers", "_original_handlers")
+    require(data, "prepare_data")
+    signals.register_signal_handlers = data.prepare_data = lambda: None
     # Its teardown puts this back, after Ctrl-C has made it ignore the signal.
-    trainer._signal_connector._original_handlers = {signal.SIGINT: signal.getsignal(signal.SIGINT)}
-    trainer._data_connector.prepare_data = lambda: None
+    signals._original_handlers = {signal.SIGINT: signal.getsignal(signal.SIGINT)}
 
 
 @contextlib.contextmanager

@@ -279,8 +279,9 @@ class Compile(ForgeCallback):
 
     @override
     def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Any) -> None:
-        if self._session and self._session.settings.uses_cuda_graphs and _may_keep_gradients(trainer, pl_module):
-            self._without_gradient = tuple(weight for weight in pl_module.parameters() if weight.grad is None)
+        if self._session and self._session.settings.uses_cuda_graphs:
+            cleared = _cleared_in_each_step(trainer, pl_module)
+            self._without_gradient = tuple(x for x in pl_module.parameters() if x.grad is None and id(x) not in cleared)
 
     @override
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -305,10 +306,13 @@ class Compile(ForgeCallback):
         self._stop(pl_module)
 
 
-def _may_keep_gradients(trainer: pl.Trainer, module: pl.LightningModule) -> bool:
-    """Whether a gradient may outlive the next forward pass, through accumulation or `zero_grad(set_to_none=False)`."""
+def _cleared_in_each_step(trainer: pl.Trainer, module: pl.LightningModule) -> set[int]:
+    """Return the ids of the weights whose gradient is sure to be dropped before the next one is added to it."""
     zeroes_itself = module.optimizer_zero_grad.__qualname__ != "LightningModule.optimizer_zero_grad"
-    return trainer.accumulate_grad_batches > 1 or not module.automatic_optimization or zeroes_itself
+    if trainer.accumulate_grad_batches > 1 or not module.automatic_optimization or zeroes_itself:
+        return set()
+    stock = [each for each in trainer.optimizers if type(each).zero_grad is torch.optim.Optimizer.zero_grad]
+    return {id(weight) for optimizer in stock for group in optimizer.param_groups for weight in group["params"]}
 
 
 def _warn_if_little(trainer: pl.Trainer, session: CompileSession) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_forge.callbacks.export.record import RunRecord
 from lightning_forge.cli import run_folder, tasks
-from lightning_forge.cli.load_model import SavedRun
+from lightning_forge.cli.load_model import SavedRun, run_device
 from lightning_forge.cli.outcome import Outcome
 from lightning_forge.cli.run_config import RunConfig, in_script
 from lightning_forge.cli.run_folder import Checkpoint, RunFolder
@@ -64,7 +64,9 @@ def run(
         callbacks = work.callbacks(path)
     reports = work.export(callbacks) if command == "export" else work.verify(callbacks)
     passed = all(report.passed for report in reports)
-    return Outcome(passed, "\n".join(map(str, reports)), {"reports": [report.to_dict() for report in reports]})
+    return Outcome(
+        passed, "\n".join(report.summary() for report in reports), {"reports": [report.to_dict() for report in reports]}
+    )
 
 
 class _Command:
@@ -115,7 +117,7 @@ class _Command:
             )
         for task in planned:  # before the model is built, which may take minutes
             check_packages(task.paths, task.settings)
-            check_destination(task.paths, task.settings)
+            check_destination(task.paths, task.settings, run_device())
             check_nothing_is_lost(task.paths, task.settings)
         reports = []
         for each, task, found in zip(callbacks, planned, list(map(self._weights, callbacks)), strict=True):

@@ -7,9 +7,7 @@ import os
 import platform
 import shutil
 import subprocess
-import sysconfig
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +16,9 @@ from packaging.version import Version
 
 from lightning_forge import __version__
 from lightning_forge.cli.outcome import Outcome
-from lightning_forge.compiler import CompileSettings, check_toolchain, cpp_compiler
+from lightning_forge.common import toolchain
+from lightning_forge.common._torch import cpp_compiler
+from lightning_forge.compiler import CompileSettings, check_toolchain
 from lightning_forge.errors import CompileError
 from lightning_forge.exporter import import_format
 
@@ -51,7 +51,7 @@ def doctor() -> Outcome:
         Finding("lightning-forge", __version__),
         *map(_package, _PACKAGES),
         Finding("C++ compiler", cpp_compiler() or "none", _compile_problem(torch.device("cpu"))),
-        _headers(),
+        Finding("Python headers", str(toolchain.python_headers() or "none")),
         *_gpus(device),
         _provider(device),
     ]
@@ -88,19 +88,13 @@ def _compile_problem(device: torch.device) -> str | None:
     return None
 
 
-def _headers() -> Finding:
-    header = Path(sysconfig.get_path("include"), "Python.h")
-    if header.exists():
-        return Finding("Python headers", str(header.parent))
-    return Finding("Python headers", "none", f"Inductor needs {header}. Install it, as with `apt install python3-dev`.")
-
-
 def _gpus(device: torch.device) -> Iterator[Finding]:
     if device.type == "cuda":
         names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
         yield Finding("GPU", f"{', '.join(names)} (CUDA {torch.version.cuda})")
         problem = _compile_problem(device)
         yield Finding("Triton", "unusable" if problem else "usable", problem)
+        yield Finding("CUDA toolkit", str(toolchain.cuda_toolkit() or 'none, which only `format="aoti"` needs'))
     elif os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (names := _gpus_of_driver()):
         yield Finding("GPU", "none")
     elif torch.version.cuda is None:

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import inspect
 import logging
+import math
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import lightning.pytorch as pl
@@ -14,8 +15,15 @@ import pytorch_lightning
 import torch
 from torch import nn
 
-from lightning_forge.callbacks._lightning import attach_data, idle_trainer, namespace_of, overrides
-from lightning_forge.callbacks.export.construction import fingerprint
+from lightning_forge.callbacks._lightning import (
+    CLASS_PATH,
+    INSTANTIATOR,
+    attach_data,
+    idle_trainer,
+    namespace_of,
+    overrides,
+)
+from lightning_forge.callbacks.export.construction import fingerprint, magnitude, unsaved_tensors
 from lightning_forge.callbacks.export.record import TRAINER_ARGUMENTS, RunRecord
 from lightning_forge.callbacks.export.sampling import Sampler
 from lightning_forge.callbacks.export.task import ExportTask, progress_in
@@ -53,9 +61,21 @@ class SavedRun:
     class_paths: dict[str, str | None]
     _trainer: Any = None
     _data_error: Exception | None = None
+    _guessed: tuple[str, ...] = ()  # the model's arguments that no file holds
 
     def load_model(self) -> nn.Module:
         """Build the model, and give it the checkpoint's weights."""
+        module, started = self._loaded_model(), self.record.built.get("tensors", {})
+        if self._guessed and "model" not in self.config.values:
+            tensors = {name: tensor for name, tensor in unsaved_tensors(module).items() if name in started}
+            other = {
+                x: each for x, each in tensors.items() if not math.isclose(magnitude(each), started[x], rel_tol=0.01)
+            }
+            if different := other and sorted(other.keys() - self._random_tensors(other)):
+                raise _differs("model", type(module), self._guessed, different)
+        return module
+
+    def _loaded_model(self) -> nn.Module:
         if self.class_paths["data"] is not None:  # a slip in an option is an error, also where no data is needed
             self._class("data", pl.LightningDataModule, pytorch_lightning.LightningDataModule)
         self.class_paths = {section: self._class_path(section) for section in _ENTRY_PREFIXES}
@@ -85,10 +105,10 @@ class SavedRun:
         The `is_last` checkpoint stands for the finished model, whose epoch is one past the last.
         """
         source = provenance(self.checkpoint)
-        run = Run(device=_device())
+        run = Run(device=run_device())
         sampler, problem = self._sampled(task, module) if namespace_of(module) else (None, None)
         if sampler is not None:
-            run = self._at(progress_in(source), sampler.run(_device(), has_ended=True), is_last=is_last)
+            run = self._at(progress_in(source), sampler.run(run_device(), has_ended=True), is_last=is_last)
         else:
             self._require_no_data(task, module, problem)
             if problem is not None or self.record.run:
@@ -203,7 +223,7 @@ class SavedRun:
 
     def _class_path(self, section: str) -> str | None:
         named = self.class_paths[section] or self.config.section(section).get("class_path")
-        named = named or self.record.classes.get(section) or self._hyperparameters(section).get("_class_path")
+        named = named or self.record.classes.get(section) or self._hyperparameters(section).get(CLASS_PATH)
         return None if not named or str(named).startswith("__main__.") else str(named)
 
     @property
@@ -265,12 +285,9 @@ class SavedRun:
             instance = build(functools.partial(_instance, cls, arguments | guessed, needs_parsing=needs_parsing))
             different = [name for name, x in fingerprint(instance).items() if unknown and expected.get(name, x) != x]
             if not different or (is_retry and section in self.config.values):
+                self._guessed = tuple(unknown) if section == "model" and built else self._guessed
                 return instance
-        raise ForgeError(
-            f"The run's files do not have {cls.__name__}'s {listing(unknown, 5)}, and without them it differs "
-            f"from the run's in {listing([f'`{name}`' for name in different], 3)}. Give the run's config.yaml as "
-            f"--config, or put those that the run set {advice} (`{section}: {{}}` if it set none)."
-        )
+        raise _differs(section, cls, unknown, different)
 
     def _arguments(self, section: str, cls: type) -> tuple[dict[str, Any], bool]:
         """Return the config's arguments, the rest from the checkpoint, and whether they are in LightningCLI's form."""
@@ -289,7 +306,7 @@ class SavedRun:
                     f"The checkpoint's hyperparameter `{key}` is an object that `weights_only=True` refuses. "
                     f"Give it under `{section}:` in the file that --config names."
                 )
-        return kept | written, bool(written) or "_instantiator" in saved
+        return kept | written, bool(written) or INSTANTIATOR in saved
 
     def _set_up(self, module: Any) -> None:
         """Attach the data module and the model to a Trainer that runs nothing, and set both up as `fit` does."""
@@ -297,7 +314,7 @@ class SavedRun:
         arguments = dict(self._trainer_arguments)
         if not re.fullmatch(r"(bf)?\d+(-true|-mixed)?", str(arguments.get("precision"))):
             arguments["precision"] = None  # one that needs a plugin's own layers, which the file does not have
-        trainer = idle_trainer(lightning, _device(), **arguments)
+        trainer = idle_trainer(lightning, run_device(), **arguments)
 
         def build(constructor: Callable[[], Any]) -> Any:
             built = constructor()
@@ -324,11 +341,19 @@ class SavedRun:
             raise ForgeError(f"`setup` raised {error!r} without the run's data module. Name it with --data.") from error
 
 
+def _differs(section: str, cls: type, unknown: Sequence[str], different: Sequence[str]) -> ForgeError:
+    return ForgeError(
+        f"The run's files do not have {cls.__name__}'s {listing(unknown, 5)}, and without them it differs from the "
+        f"run's in {listing([f'`{name}`' for name in different], 3)}. Give the run's config.yaml as --config, or put "
+        f"those that the run set under `{section}:` in the file that --config names (`{section}: {{}}` if it set none)."
+    )
+
+
 def _instance(cls: type, arguments: dict[str, Any], *, needs_parsing: bool) -> Any:
     return cls(**constructor_arguments(cls, arguments) if needs_parsing else arguments)
 
 
-def _device() -> torch.device:
+def run_device() -> torch.device:
     """Fused layers run only on a GPU. The model stays on the CPU, and the export moves a replica."""
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 

@@ -10,10 +10,9 @@ from typing import Any
 
 from torch import nn
 
+from lightning_forge.common import _torch
 from lightning_forge.common.edits import ABSENT, Edit, applied, apply
 from lightning_forge.common.methods import MethodWrapper
-
-_WRAPPER_MARKS = ("_is_torch_compile", "_compile_kwargs")  # set on the wrapper, which passes them on to the module
 
 
 class CompiledWrapper(MethodWrapper):
@@ -53,7 +52,7 @@ def is_wrapper(module: object) -> bool:
 def unwrap(module: nn.Module) -> nn.Module:
     """Return the module inside `torch.compile`'s wrappers."""
     while is_wrapper(module):
-        module = module.get_submodule("_orig_mod")
+        module = module.get_submodule(_torch.COMPILED_CHILD)
     return module
 
 
@@ -72,13 +71,13 @@ def strip(module: nn.Module) -> nn.Module:
     """Make `module` and its submodules eager for good, in place, and return the plain module."""
     module = unwrap(module)
     apply(_all_edits(module))
-    apply([(vars(child), mark, ABSENT) for child in module.modules() for mark in _WRAPPER_MARKS])
+    apply([(vars(child), mark, ABSENT) for child in module.modules() for mark in _torch.COMPILE_MARKS])
     return module
 
 
 def strip_methods(module: nn.Module) -> None:
     """Undo for good what Lightning, `nn.Module.compile` and `torch.compile` did to the methods of `module` alone."""
-    apply([*_method_edits(module, ours=False), *((vars(module), mark, ABSENT) for mark in _WRAPPER_MARKS)])
+    apply([*_method_edits(module, ours=False), *((vars(module), mark, ABSENT) for mark in _torch.COMPILE_MARKS)])
 
 
 def uninstall(values: Iterable[object]) -> list[CompiledWrapper]:
@@ -110,7 +109,7 @@ def uncompiled(module: nn.Module) -> Iterator[nn.Module]:
 
 def _is_dynamos(module: object) -> bool:
     """Whether `module` is an `OptimizedModule`. Importing that class would load all of Dynamo."""
-    return isinstance(module, nn.Module) and "dynamo_ctx" in vars(module) and "_orig_mod" in module._modules
+    return isinstance(module, nn.Module) and "dynamo_ctx" in vars(module) and _torch.COMPILED_CHILD in module._modules
 
 
 def _all_edits(module: nn.Module) -> Iterator[Edit]:
@@ -126,9 +125,9 @@ def _all_edits(module: nn.Module) -> Iterator[Edit]:
 def _method_edits(module: nn.Module, *, ours: bool) -> Iterator[Edit]:
     attributes = vars(module)
     for name, value in attributes.items():
-        if name == "_compiled_call_impl" and value is not None:  # nn.Module.compile()
+        if name == _torch.COMPILED_CALL and value is not None:  # nn.Module.compile()
             yield attributes, name, ABSENT
-        elif name == "_compiler_ctx" and value is not None:  # Lightning's from_compiled()
+        elif name == _torch.COMPILER_CONTEXT and value is not None:  # Lightning's from_compiled()
             yield attributes, name, None
         elif (plain := _peel(value, ours=ours)) is not value:
             from_class = plain is None or (
@@ -152,7 +151,7 @@ def _peel(value: Any, *, ours: bool) -> Any:
         if ours and isinstance(value, CompiledWrapper):
             value = value.shadowed
         elif _is_compiled_function(value):
-            value = value._torchdynamo_orig_callable
+            value = getattr(value, _torch.ORIGINAL_FUNCTION)
             # Dynamo puts a frame of its own around what it would otherwise skip.
             if isinstance(value, types.FunctionType) and value.__code__.co_qualname.startswith("wrap_inline."):
                 value = inspect.getclosurevars(value).nonlocals["fn"]
@@ -165,5 +164,5 @@ def _is_compiled_function(value: object) -> bool:
     return (
         isinstance(value, types.FunctionType)
         and value.__code__.co_name == "compile_wrapper"
-        and hasattr(value, "_torchdynamo_orig_callable")
+        and hasattr(value, _torch.ORIGINAL_FUNCTION)
     )

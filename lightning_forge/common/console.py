@@ -7,16 +7,19 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_utilities.core import rank_zero
 from tqdm import tqdm
 
 from lightning_forge.errors import ForgeWarning, without_secrets
 
+_LOG = logging.getLogger("lightning_forge")
+
 
 def print_line(text: str) -> None:
-    """Print `text` through the logger of Lightning's own messages, so that one log level controls both."""
-    with above_progress_bar():
-        rank_zero.log.info(without_secrets(text))
+    """Log `text` at INFO, to standard error if no handler is set up. Only our own logger's level can hide it."""
+    if _LOG.level <= logging.INFO and logging.root.manager.disable < logging.INFO:
+        record = _LOG.makeRecord(_LOG.name, logging.INFO, __file__, 0, without_secrets(text), (), None)
+        with above_progress_bar():
+            (_LOG if _LOG.hasHandlers() else logging.StreamHandler()).handle(record)
 
 
 def warn(message: str) -> None:
@@ -32,7 +35,7 @@ def above_progress_bar() -> Iterator[None]:
         # Taking tqdm's lock would fix the start method of `multiprocessing`.
         stack.enter_context(tqdm.external_write_mode(sys.stderr, nolock=True))
         # Rich replaces the standard streams while it shows a bar, but log handlers keep the original ones.
-        for handler in _stream_handlers(rank_zero.log):
+        for handler in _stream_handlers(_LOG):
             for stream in (sys.stdout, sys.stderr):
                 if handler.stream is getattr(stream, "rich_proxied_file", stream) and handler.stream is not stream:
                     stack.callback(handler.setStream, handler.setStream(stream))

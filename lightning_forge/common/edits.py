@@ -4,6 +4,9 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from lightning_forge.common.names import qualified_name
+from lightning_forge.errors import ForgeError
+
 ABSENT: Any = object()
 # A dict, a key, and the value to give it. `ABSENT` removes the key.
 Edit = tuple[dict[str, Any], str, Any]
@@ -29,3 +32,23 @@ def applied(edits: Iterable[Edit]) -> Iterator[None]:
         yield
     finally:
         apply(undo)
+
+
+@contextlib.contextmanager
+def assigned(owner: object, name: str, value: object) -> Iterator[None]:
+    """Replace an attribute inside the block. Raises `KeyError` if there is none, as a new one would do nothing."""
+    before = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def require(owner: object, *names: str) -> None:
+    """Raise unless `owner` has these attributes. Assigning to one that its library has renamed would do nothing."""
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        raise ForgeError(
+            f"`{qualified_name(type(owner))}` has no `{missing[0]}` in this version, and lightning_forge relies on it. "
+            "Upgrade lightning-forge, or go back to an earlier release of that library."
+        )

@@ -1,6 +1,7 @@
 """Local and fsspec paths, and writing files so that a reader sees the old content or the new, never a part."""
 
 import contextlib
+import hashlib
 import logging
 import os
 import posixpath
@@ -44,6 +45,11 @@ def located(path: PathLike) -> tuple[fsspec.AbstractFileSystem, str]:
     """Like `resolve`, and a symbolic link is followed, as `open` does."""
     filesystem, inner = resolve(path)
     return filesystem, os.path.realpath(inner).replace(os.sep, "/") if is_local(path) else inner
+
+
+def is_model_folder(path: str) -> bool:
+    """Whether `path` ends in a slash, and so stands for a folder with an exported model and its side files."""
+    return path.endswith(("/", os.sep))
 
 
 def name_of(path: str) -> str:
@@ -103,6 +109,12 @@ def read_small(filesystem: fsspec.AbstractFileSystem, path: str, limit: int = MA
         if len(content := bytes(file.read(limit + 1))) > limit:
             raise ValueError(f"it is larger than {limit >> 20} MiB")
     return content
+
+
+def checksum(file: PathLike) -> str:
+    """Return the SHA-256 of a local file."""
+    with open(file, "rb") as reader:
+        return hashlib.file_digest(reader, "sha256").hexdigest()
 
 
 @contextlib.contextmanager

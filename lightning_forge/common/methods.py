@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import torch
 
+from lightning_forge.common._torch import CALLERS_OF_FORWARD
+
 # The functions of torch and of `copy` that call a method on behalf of an object, with their name for that object.
-_CALLERS = {"copy": "x", "deepcopy": "x"} | dict.fromkeys(
-    ("Module._call_impl", "Module._call_impl.<locals>.inner", "Module._slow_forward"), "self"
-)
+_CALLERS = {"copy": "x", "deepcopy": "x"} | dict.fromkeys(CALLERS_OF_FORWARD, "self")
 
 
 class MethodWrapper:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_forge.common._torch import RUNNERS
 from lightning_forge.common.names import child_name
 from lightning_forge.common.randomness import GENERATORS, generator_state
 
@@ -90,7 +91,7 @@ def _walk(module: nn.Module) -> Iterator[tuple[str | None, Any]]:
                 yield None, value
                 tensors = {} if key == "_modules" else value
                 yield from ((child_name(prefix, name), tensor) for name, tensor in list(tensors.items()))
-            elif key not in ("_trainer", "_fabric"):
+            elif key not in RUNNERS:
                 yield from visit(None if key in _BOOKKEEPING else child_name(prefix, key), value, _MAX_DEPTH)
 
 

@@ -1,6 +1,6 @@
 """Compiling a module in place, reversibly, and reporting what came of it."""
 
-from lightning_forge.compiler._torch import cpp_compiler, is_disabled
+from lightning_forge.compiler._torch import is_disabled
 from lightning_forge.compiler.api import (
     compile_model,
     compile_report,
@@ -33,7 +33,6 @@ __all__ = [
     "compile_report",
     "compile_settings",
     "could_be_fused",
-    "cpp_compiler",
     "from_compiled",
     "install",
     "is_compiled",

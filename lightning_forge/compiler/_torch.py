@@ -22,7 +22,9 @@ from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch, checkpoint
 
 from lightning_forge._version import __version__
+from lightning_forge.common._torch import CHECKPOINTED_CHILD, FSDP_CHILD
 from lightning_forge.common.compiled import CompiledWrapper
+from lightning_forge.common.edits import assigned
 from lightning_forge.common.names import suggest
 
 # What Dynamo looks for on a backend (`_dynamo/eval_frame.py`, `_optimize`).
@@ -30,6 +32,7 @@ BACKEND_ATTRIBUTES = ("__name__", "compiler_name", "get_compiler_config", "backe
 KERNEL_SUFFIXES = (".so", ".pyd")
 # Part of every key in Inductor's caches, which know nothing of how this package prepares a graph.
 CACHE_TAG = f"forge-{__version__}"
+DATA_ATTRIBUTE = "_get_data_attr"  # the node that `tensor.data` becomes
 ENTRY_PREFIX = "forge_region_"
 _LOCK = threading.RLock()
 
@@ -72,17 +75,7 @@ def active_ddp() -> Any:
 
 def is_hook_wrapper(module: nn.Module) -> bool:
     """Whether `module` is a wrapper whose `forward` gathers shards or checkpoints, and must stay out of graphs."""
-    return any(name in module._modules for name in ("_fsdp_wrapped_module", "_checkpoint_wrapped_module"))
-
-
-@contextlib.contextmanager
-def _assigned(owner: object, name: str, value: object) -> Iterator[None]:
-    before = vars(owner)[name]
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+    return any(name in module._modules for name in (FSDP_CHILD, CHECKPOINTED_CHILD))
 
 
 def compile_with(
@@ -97,9 +90,10 @@ def compile_with(
     resolve, distribution = eval_frame.get_compiler_fn, torch.distributions.Distribution
     with (
         _LOCK,
-        _assigned(eval_frame, "get_compiler_fn", lambda name: resolve(wrap_backend(lookup_backend(name)))),
+        assigned(eval_frame, "get_compiler_fn", lambda name: resolve(wrap_backend(lookup_backend(name)))),
         # The first `torch.compile` of a process turns these checks off for good (`eval_frame.py`, `TorchPatcher`).
-        _assigned(distribution, "_validate_args", distribution._validate_args),
+        # Workaround for torch>=2.11 (distribution_checks): https://github.com/pytorch/pytorch/pull/185438
+        assigned(distribution, "_validate_args", distribution._validate_args),
     ):
         compiled = compiler(function, **arguments)
     set_callback, of_stance = torch._C._dynamo.eval_frame.set_eval_frame, eval_frame._callback_from_stance
@@ -150,8 +144,10 @@ def tracing(dynamic_sources: Iterable[str]) -> Iterator[None]:
             optimize_ddp=False,  # its pieces would reach the backend one by one, with no view of the whole graph
             rewrite_assert_with_torch_assert=False,  # on a GPU, a failed assertion would end the process
             skip_nnmodule_hook_guards=False,
+            # Workaround for torch>=2.11 (changing_float): https://github.com/pytorch/pytorch/issues/197889
             specialize_float=True,  # Inductor freezes some symbolic floats, such as `alpha=`, with no guard
             suppress_errors=False,
+            # Workaround for torch>=2.11 (numpy_draws)
             use_numpy_random_stream=True,  # or NumPy's draws would come from torch's generator
         ),
         compiler.patch(  # type: ignore[attr-defined]
@@ -159,13 +155,16 @@ def tracing(dynamic_sources: Iterable[str]) -> Iterator[None]:
             cache_key_tag=f"{compiler.cache_key_tag}{CACHE_TAG}",
         ),
         # Dynamo copies the state of a `random.Random` into the graph, with no guard (`variables/builder.py`).
-        _assigned(variables.misc.RandomVariable, "is_supported_random_obj", staticmethod(lambda generator: False)),
+        # Workaround for torch<2.16 (python_generator): https://github.com/pytorch/pytorch/issues/145445
+        assigned(variables.misc.RandomVariable, "is_supported_random_obj", staticmethod(lambda generator: False)),
         # Merely reading an optimizer makes it capturable (`variables/optimizer.py`).
-        _assigned(optimizer.OptimizerVariable, "__init__", lambda *args, **kwargs: break_graph("an optimizer")),
+        # Workaround for torch<2.16 (capturable_optimizer)
+        assigned(optimizer.OptimizerVariable, "__init__", lambda *args, **kwargs: break_graph("an optimizer")),
         # It ignores the cache, and so would compute the result again in every call (`variables/functions.py`).
-        _assigned(cached, "call_function", call_if_constant),
+        # Workaround for torch>=2.11 (cached_tensor): https://github.com/pytorch/pytorch/issues/152994
+        assigned(cached, "call_function", call_if_constant),
         # Tracing through a wrapper guards on what it holds. A guard on its identity would keep blocks from sharing.
-        _assigned(nn_module, "guard_to_detect_forward_monkeypatching", guard_unless_ours),
+        assigned(nn_module, "guard_to_detect_forward_monkeypatching", guard_unless_ours),
         torch._dynamo.error_on_graph_break(True),
     ):
         yield
@@ -245,7 +244,10 @@ def counts() -> tuple[int, int, int]:
 
 @contextlib.contextmanager
 def oldest_graph_first() -> Iterator[None]:
-    """Keep Dynamo from preferring a newer graph that also fits (https://github.com/pytorch/pytorch/issues/166926)."""
+    """Keep Dynamo from preferring a newer graph that also fits.
+
+    Workaround for torch>=2.11 (checkpointed_sizes): https://github.com/pytorch/pytorch/issues/166926
+    """
     dynamo: Any = torch._C._dynamo.eval_frame
     dynamo._set_lru_cache(False)
     try:
@@ -341,7 +343,10 @@ def is_compiled_node(node: object) -> bool:
 
 
 def allow_retain_graph(node: Any) -> None:
-    """Record that a compiled node has no donated buffers. torch takes None for some (`runtime_wrappers.py`)."""
+    """Record that a compiled node has no donated buffers. torch takes None for some (`runtime_wrappers.py`).
+
+    Workaround for torch>=2.11 (late_retain_graph): https://github.com/pytorch/pytorch/pull/130580
+    """
     if node._forward_cls.metadata.bw_donated_idxs is None:
         node._forward_cls.metadata.bw_donated_idxs = []
 
@@ -360,6 +365,13 @@ def backward_keeps_graph() -> bool:
 def inductor_modes() -> dict[str, dict[str, Any]]:
     """Return the options that each `mode` stands for."""
     return torch._inductor.list_mode_options()
+
+
+def has_cuda_graphs_by_default() -> bool:
+    """Whether Inductor's own config, or its environment variable, turns CUDA graphs on."""
+    from torch._inductor import config
+
+    return bool(config.triton.cudagraphs)
 
 
 def inductor_options() -> list[str]:
@@ -405,23 +417,6 @@ def dynamo_problem() -> str | None:
     except RuntimeError as error:
         return str(error)
     return None
-
-
-def cpp_compiler() -> str | None:
-    """Return the C++ compiler that Inductor will call, or None if there is none."""
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
-    try:
-        return get_cpp_compiler()
-    except (RuntimeError, OSError):
-        return None
-
-
-def has_triton() -> bool:
-    """Whether Triton is installed and supports this machine's GPU."""
-    from torch.utils import _triton
-
-    return _triton.has_triton()
 
 
 def inductor_folder() -> Path:

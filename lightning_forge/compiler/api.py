@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from lightning_forge.common._torch import COMPILER_CONTEXT
 from lightning_forge.common.compiled import has_compiled_parts, is_wrapper, strip, uncompiled
 from lightning_forge.compiler import _torch
 from lightning_forge.compiler.method import install, session_of
@@ -14,7 +15,7 @@ from lightning_forge.compiler.regions import select_regions
 from lightning_forge.compiler.report import CompileReport
 from lightning_forge.compiler.session import CompileSession
 from lightning_forge.compiler.settings import CompileSettings
-from lightning_forge.compiler.toolchain import check_toolchain
+from lightning_forge.compiler.toolchain import UntestedTorchError, check_toolchain
 from lightning_forge.errors import CompileError, ForgeWarning
 
 M = TypeVar("M", bound=nn.Module)
@@ -84,7 +85,7 @@ def is_compiled(module: nn.Module) -> bool:
 def compile_settings(module: nn.Module) -> CompileSettings | None:
     """Return the settings that `module` is compiled with, or None if it is not compiled."""
     _require_module("compile_settings", module)
-    context = module.dynamo_ctx if is_wrapper(module) else (vars(module).get("_compiler_ctx") or {}).get("dynamo_ctx")
+    context = module.dynamo_ctx if is_wrapper(module) else (vars(module).get(COMPILER_CONTEXT) or {}).get("dynamo_ctx")
     if context is not None:
         return CompileSettings(**_torch.context_arguments(context))
     session = session_of(module)
@@ -99,8 +100,8 @@ def compile_report(module: nn.Module) -> CompileReport | None:
 
 
 def refuse_or_warn(settings: CompileSettings, error: Exception) -> None:
-    """Raise `error`, or under `on_unsupported="warn"` issue it as a warning."""
-    if settings.on_unsupported == "error":
+    """Raise `error`, or issue it as a warning: under `on_unsupported="warn"`, and on an untested torch."""
+    if settings.on_unsupported == "error" and not isinstance(error, UntestedTorchError):
         raise error
     warnings.warn(f"The model runs eagerly, because it cannot be compiled here. {error}", ForgeWarning, stacklevel=3)
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lightning_forge.common.blocks import repeated_blocks
+from lightning_forge.common._torch import COMPILED_CALL
 from lightning_forge.common.compiled import is_wrapper
 from lightning_forge.common.names import child_name, suggest
-from lightning_forge.common.selection import Pattern, outermost, select
+from lightning_forge.common.selection import Pattern, outermost, repeated_blocks, select
 from lightning_forge.compiler import _torch
 from lightning_forge.compiler.settings import REGIONS, CompileSettings
 from lightning_forge.errors import CompileError
@@ -229,7 +229,7 @@ def _is_off_limits(module: nn.Module) -> bool:
     """Whether the user has compiled, scripted or disabled `module` already."""
     return (
         is_wrapper(module)
-        or vars(module).get("_compiled_call_impl") is not None
+        or vars(module).get(COMPILED_CALL) is not None
         or isinstance(module, torch.jit.ScriptModule)
         or any(_torch.is_disabled(getattr(module, name)) for name in ("forward", "__call__"))
     )

@@ -112,7 +112,8 @@ class CompileSettings:
     def uses_cuda_graphs(self) -> bool:
         """Whether the compiled code may return memory that its next run overwrites."""
         options = _torch.inductor_modes().get(self.mode or "", {}) | (self.options or {})
-        return self.backend == "cudagraphs" or bool(options.get("triton.cudagraphs"))
+        by_default = self.backend == "inductor" and _torch.has_cuda_graphs_by_default()
+        return self.backend == "cudagraphs" or bool(options.get("triton.cudagraphs", by_default))
 
 
 def _backend(value: object) -> Any:

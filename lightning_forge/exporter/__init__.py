@@ -1,8 +1,9 @@
 """Writing a model to a file that has been reloaded and has matched it. Nothing here needs a Trainer."""
 
+from lightning_forge.common.files import is_model_folder
 from lightning_forge.exporter.api import export_model, verify_export
 from lightning_forge.exporter.calls import check_example
-from lightning_forge.exporter.formats.registry import format_of, import_format, is_model_folder
+from lightning_forge.exporter.formats.registry import format_of, import_format
 from lightning_forge.exporter.inputs.capture import Run, has_example, needs_batches
 from lightning_forge.exporter.model.checkpoint import provenance
 from lightning_forge.exporter.model.targets import resolve_targets

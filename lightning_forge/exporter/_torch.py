@@ -18,15 +18,14 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx import traceback as fx_traceback
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_forge.common import edits
-from lightning_forge.common.pytree import TreeSpec
+from lightning_forge.common._torch import IS_SCRIPTING, TreeSpec
 from lightning_forge.exporter import diagnostics
 
 __all__ = ["TorchDispatchMode"]
 
-_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
 _RECURRENT_OPS = (torch.ops.aten.lstm.input, torch.ops.aten.gru.input)
 # The files between a Python `if` on a traced size and the guard that it adds.
 _SYMBOLIC = tuple(
@@ -35,17 +34,17 @@ _SYMBOLIC = tuple(
 )
 
 
-def writes(tensor: Tensor) -> int:
-    """Return how often `tensor` has been written to in place."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def detach_from_trainer(module: nn.Module) -> None:
     """Make `self.log` do nothing and `self.trainer` not raise, and drop the hooks that TorchScript refuses."""
-    if hasattr(type(module), "_jit_is_scripting"):  # a LightningModule
-        vars(module).update(_jit_is_scripting=True, log=_ignore, log_dict=_ignore)
+    if hasattr(type(module), IS_SCRIPTING):  # a LightningModule
+        vars(module).update({IS_SCRIPTING: True}, log=_ignore, log_dict=_ignore)
     module._backward_hooks.clear()
     module._backward_pre_hooks.clear()
+
+
+def moves_itself(module: nn.Module) -> bool:
+    """Whether a module takes part in `Module.to`, as a torchmetrics `Metric` does to move its states."""
+    return type(module)._apply is not nn.Module._apply
 
 
 def backend_flags_unfrozen() -> Any:
@@ -70,18 +69,18 @@ def fake_mode() -> Any:
     return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
 
 
-@contextlib.contextmanager
-def masks_taken_as_given() -> Iterator[None]:
+def masks_taken_as_given() -> contextlib.AbstractContextManager[None]:
     """Stop `nn.Transformer` from reading a mask's values to see whether it is causal. It then applies the mask.
 
     The public `is_causal=` would have to be passed by the model's own code.
+
+    Workaround for torch>=2.11 (transformer_mask): https://github.com/pytorch/pytorch/issues/134616
     """
 
     def detect(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
         return is_causal is True
 
-    with edits.applied([(vars(torch.nn.modules.transformer), "_detect_is_causal_mask", detect)]):
-        yield
+    return edits.assigned(torch.nn.modules.transformer, "_detect_is_causal_mask", detect)
 
 
 @contextlib.contextmanager
@@ -90,6 +89,8 @@ def any_size() -> Iterator[None]:
 
     torch's ONNX exporter sets the same flag, in torch/onnx/_internal/exporter/_core.py. `torch.export` has no setting
     for either.
+
+    Workaround for torch>=2.11 (recurrent_length): https://github.com/pytorch/pytorch/issues/115092
     """
     from torch._decomp import decomposition_table
     from torch.fx.experimental import _config
@@ -219,37 +220,32 @@ def onnx_decompositions(choose: Callable[[dict[Any, Any], set[Any]], dict[Any, A
     from torch.onnx._internal.exporter import _decomp
 
     name = "create_onnx_friendly_decomposition_table"
-    stock = getattr(_decomp, name)
-    with edits.applied([(vars(_decomp), name, lambda translated: choose(stock(set()), translated))]):
+    stock, tables = getattr(_decomp, name), []
+
+    def table(translated: set[Any]) -> dict[Any, Any]:
+        tables.append(choose(stock(set()), translated))
+        return tables[-1]
+
+    with edits.assigned(_decomp, name, table):
         yield
+    if not tables:
+        raise RuntimeError("this version of torch gives no way to correct its ONNX operators")
 
 
-@contextlib.contextmanager
-def one_onnx_registry() -> Iterator[None]:
+def one_onnx_registry() -> contextlib.AbstractContextManager[None]:
     """Reuse the table of ONNX translations. Building it takes 1.4 s, two thirds of a small export.
 
     See `export_compat` in torch/onnx/_internal/exporter/_compat.py, which builds one for each call.
     """
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-    with contextlib.ExitStack() as stack:
-        stack.callback(setattr, ONNXRegistry, "from_torchlib", vars(ONNXRegistry)["from_torchlib"])
-        cached = functools.partial(_built_once, ONNXRegistry.from_torchlib, "torchvision" in sys.modules)
-        ONNXRegistry.from_torchlib = staticmethod(cached)  # type: ignore[method-assign]
-        yield
+    cached = functools.partial(_built_once, ONNXRegistry.from_torchlib, "torchvision" in sys.modules)
+    return edits.assigned(ONNXRegistry, "from_torchlib", staticmethod(cached))
 
 
 @functools.cache
 def _built_once(build: Callable[..., Any], with_torchvision: bool, **options: Any) -> Any:
     return build(**options)
-
-
-def no_onnx_log() -> contextlib.AbstractContextManager[None]:
-    """Keep the TorchScript-based ONNX exporter from printing its whole graph, from C++, when it fails.
-
-    See `_model_to_graph` in torch/onnx/_internal/torchscript_exporter/utils.py.
-    """
-    return edits.applied([(vars(torch._C), "_jit_onnx_log", _ignore)])
 
 
 def forget_conditions(program: ExportedProgram) -> None:
@@ -261,6 +257,7 @@ def forget_conditions(program: ExportedProgram) -> None:
     from torch.utils._sympy.numbers import int_oo
     from torch.utils._sympy.value_ranges import ValueRanges
 
+    edits.require(program, "_guards_code")
     program._guards_code = []
     for size in program.range_constraints:
         if all(str(symbol).startswith("s") for symbol in size.free_symbols):  # `u` is for sizes that depend on values
@@ -272,6 +269,8 @@ def compile_package(program: ExportedProgram, file: str, checks: str) -> None:
 
     The C++ statements `checks` run first in each call. torch's own checks of the inputs need an environment variable,
     and leave out dynamic strides. See `generate_input_output_runtime_checks` in _inductor/codegen/cpp_wrapper_cpu.py.
+
+    Workaround for torch>=2.11 (package_strides)
     """
     import torch._inductor
     from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
@@ -286,12 +285,9 @@ def compile_package(program: ExportedProgram, file: str, checks: str) -> None:
             "#define __check_inputs_outputs(inputs, outputs) check_inputs(inputs)\n"
         )
 
-    CppWrapperCpu.generate_input_output_runtime_checks = generate  # type: ignore[method-assign]
-    try:
-        with open(file, "w+b") as writer:  # a path would have to end in a lower-case ".pt2"
-            torch._inductor.aoti_compile_and_package(program, package_path=writer)
-    finally:
-        CppWrapperCpu.generate_input_output_runtime_checks = stock  # type: ignore[method-assign]
+    # A path would have to end in a lower-case ".pt2".
+    with edits.assigned(CppWrapperCpu, "generate_input_output_runtime_checks", generate), open(file, "w+b") as writer:
+        torch._inductor.aoti_compile_and_package(program, package_path=writer)
     if not any(inserted):
         raise RuntimeError("this version of torch gives a package no way to check its inputs")
 
@@ -304,35 +300,6 @@ def load_package(file: str, device: torch.device) -> tuple[Callable[..., Any], T
     with open(file, "rb") as reader:
         model = torch._inductor.aoti_load_package(reader, device_index=-1 if device.index is None else device.index)
     return model, treespec_loads(model.loader.get_call_spec()[0])
-
-
-def reads_input_values(tensor: Tensor) -> tuple[bool, bool]:
-    """While `torch.jit.trace` runs: whether `tensor` depends on an input's values, and whether on any size."""
-    sized = False
-    for value in _sources(tensor):
-        if value.node().kind() == "prim::Param":
-            return True, sized
-        sized = True
-    return False, sized
-
-
-def reads_float_inputs(tensor: Tensor) -> bool:
-    """While `torch.jit.trace` runs: whether `tensor` depends on the values of an input that is not of integers."""
-    dtypes = [value.type().dtype() for value in _sources(tensor) if value.node().kind() == "prim::Param"]
-    return any(dtype is None or dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
-
-
-def _sources(tensor: Tensor) -> Iterator[Any]:
-    """The inputs and the sizes that a traced tensor was computed from. TorchScript's graph has no public reader."""
-    pending, seen = [torch._C._get_value_trace(tensor)], set()  # type: ignore[attr-defined]
-    while pending:
-        if (value := pending.pop()).unique() in seen:
-            continue
-        seen.add(value.unique())
-        if (kind := value.node().kind()) in ("prim::Param", "aten::size", "aten::numel"):
-            yield value
-        elif kind not in ("prim::TracedAttr", "prim::GetAttr"):
-            pending.extend(value.node().inputs())
 
 
 def is_data_dependent(error: BaseException) -> bool:
@@ -349,7 +316,7 @@ def library_of(operator: Any) -> str:
 
 def is_collective(func: Any) -> bool:
     """Whether an operator waits for other ranks."""
-    return getattr(func, "namespace", None) in _COLLECTIVES
+    return "c10d" in getattr(func, "namespace", "")
 
 
 @functools.cache
@@ -358,7 +325,7 @@ def written_arguments(func: Any) -> tuple[tuple[int, str], ...]:
 
     The schemas of batch normalization do not say that it updates its running statistics.
     """
-    arguments = func._schema.arguments if hasattr(func, "_schema") else ()
+    arguments = func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
     return tuple(
         (index, argument.name)
         for index, argument in enumerate(arguments)
@@ -384,14 +351,6 @@ def no_global_hooks() -> contextlib.AbstractContextManager[None]:
     """Take off the forward hooks that are registered for all modules, which profilers and monitors use."""
     tables: list[Any] = [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
     return edits.applied([(table, key, edits.ABSENT) for table in tables for key in table][::-1])
-
-
-def untraced() -> contextlib.AbstractContextManager[Any]:
-    """Compute with real tensors in the middle of a `torch.export` trace."""
-    stack = contextlib.ExitStack()
-    stack.enter_context(torch._C.DisableTorchFunction())
-    stack.enter_context(_disable_current_modes())
-    return stack
 
 
 def _shapes_only(op: Any, stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable
 
 from lightning_forge.common.arguments import as_tuple, choice
-from lightning_forge.common.files import absolute, as_path, name_of, resolve
+from lightning_forge.common.files import absolute, as_path, is_model_folder, name_of, resolve
 from lightning_forge.errors import without_secrets
-from lightning_forge.exporter.formats.registry import FORMATS, FormatEntry, format_of, is_model_folder
+from lightning_forge.exporter.formats.registry import FORMATS, FormatEntry, format_of
 from lightning_forge.exporter.report import DEFAULT_FILE
 from lightning_forge.exporter.settings import ExportSettings
 

@@ -1,14 +1,16 @@
 """The evidence that an export leaves: in memory, and as JSON beside the file."""
 
 import dataclasses
+import itertools
 import json
 import logging
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import fsspec
 
-from lightning_forge.common.files import PathLike, located, read_small
+from lightning_forge.common.files import PathLike, is_model_folder, located, read_small
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError, safe_cause, without_secrets
 from lightning_forge.exporter.swaps import Swap
@@ -87,6 +89,7 @@ class ExportReport:
         external_data: The checksum of each data file, by its name.
         versions: The packages that wrote or ran the file.
         notes: What was left out or done another way, and why.
+        advice: Those of the notes that whoever serves the file must act on.
         quantization: "int8, static", "int8, dynamic", "int8, blocks" or "int4, blocks", or "" for a float file.
             `errors` then compare the file with its float form, as a fraction of a quantity's spread.
         forms: The forms that quantizing tried, with the float one first.
@@ -135,6 +138,7 @@ class ExportReport:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     forms: tuple[FormReport, ...] = ()
     fused: dict[str, int] = dataclasses.field(default_factory=dict)
+    advice: tuple[str, ...] = ()
     others: tuple["ExportReport", ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     @property
@@ -145,12 +149,20 @@ class ExportReport:
             for spec in self.inputs
         }
 
+    def summary(self) -> str:
+        """Return the few lines that an export prints. `str(report)` has the rest too."""
+        return without_secrets("\n  ".join([*self._outline(), *self.advice]))
+
     def __str__(self) -> str:
+        swaps = [f"swapped {listing(self.swaps, 1)}"] if self.swaps else []
+        return without_secrets("\n  ".join([*self._outline(), *map(str, self.forms), *swaps, *self.notes]))
+
+    def _outline(self) -> list[str]:
         verdict = ("approximates" if self.quantization else "matches") if self.passed else "DOES NOT MATCH"
         size = ", ".join(filter(None, [f"{self.size_bytes / 1e6:.3g} MB", self.quantization]))
         lines = [
             f"{self.path} ({size}) {verdict} {self.method} on {self.device} ({self.provider})",
-            f"{listing(self.inputs, 4)} -> {listing(self.outputs, 4)}",
+            f"{_in_short(self.inputs)} -> {_in_short(self.outputs)}",
         ]
         if self.errors:
             worst = max(self.errors.values())
@@ -162,12 +174,9 @@ class ExportReport:
             f"{name}: {model:.6g} for the model, {file:.6g} for the file"
             for name, (model, file) in self.metrics.items()
         ]
-        lines += map(str, self.forms)
-        if self.swaps:
-            lines.append(f"swapped {listing(self.swaps, 1)}")
         if self.limits:
             lines.append(f"requires {listing(self.limits, 4)}")
-        return without_secrets("\n  ".join([*lines, *self.failures[:3], *self.notes]))
+        return [*lines, *self.failures[:3]]
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain JSON data. A number that is not finite becomes None."""
@@ -183,7 +192,7 @@ class ExportReport:
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """Read the report of the exported file `path`. The path of the report itself serves too."""
-        exported = str(path).removesuffix(REPORT_SUFFIX) + DEFAULT_FILE * str(path).endswith("/")
+        exported = str(path).removesuffix(REPORT_SUFFIX) + DEFAULT_FILE * is_model_folder(str(path))
         filesystem, inner = located(exported)
         return cls.read(filesystem, inner + REPORT_SUFFIX, exported)
 
@@ -229,6 +238,12 @@ class ExportReport:
         }
         frozen: dict[str, Any] = {key: tuple(each) if isinstance(each, list) else each for key, each in values.items()}
         return cls(**frozen)
+
+
+def _in_short(specs: Sequence[TensorSpec]) -> str:
+    """List a few tensors, and the layers of a cache as one."""
+    groups = [list(group) for _, group in itertools.groupby(specs, lambda spec: spec.name.partition(".")[0])]
+    return listing([f"{x[0].name.partition('.')[0]}.* ({len(x)})" if len(x) > 1 else x[0] for x in groups], 4)
 
 
 def _without_none(numbers: dict[str, float | None], missing: float) -> dict[str, float]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
@@ -18,6 +19,15 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 __all__ = ["DispatchMode", "OpOverload"]
 
 _C: Any = torch._C
+
+PRIVATE_RESET = "_reset_parameters"  # of `nn.MultiheadAttention` and `nn.Transformer`
+INITIALIZER_PREFIX = "_no_grad_"  # of the functions in torch/nn/init.py that do the work
+LOADING_STEP = "_load_from_state_dict"
+
+# The start of what `Generator.get_state` returns on the CPU (aten/src/ATen/CPUGeneratorImpl.cpp).
+STATE_HEAD = np.dtype([("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", 624)])
+# Its end is a cached float32 normal sample. torch's kernels draw single samples in float64, and leave this one alone.
+STATE_TAIL = np.dtype([("sample", "f4"), ("is_valid", "u4")])
 
 # The modes must look at tensors, and compute with them, without being called again (torch/overrides.py).
 no_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
@@ -73,11 +83,6 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     This is the last step of `swap_tensors` in torch/utils/__init__.py, which refuses weakly referenced tensors.
     """
     _C._swap_tensor_impl(first, second)
-
-
-def write_count(tensor: Tensor) -> int:
-    """How often a tensor or its views have been written in place, where torch counts that."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def innermost_function_mode() -> object:

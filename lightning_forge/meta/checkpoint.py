@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_forge.common import sandbox
+from lightning_forge.common._torch import EXTRA_STATE
 from lightning_forge.common.checkpoints import LoadResult, WeightsError, WeightSource, open_weights, peft
 from lightning_forge.common.checkpoints.loading import load_state_dict, plainly_loaded, read_state_dict
 from lightning_forge.common.names import listing
@@ -27,8 +28,6 @@ from lightning_forge.meta.recording.context import deferring
 from lightning_forge.meta.recording.discovery import is_on_meta_device
 from lightning_forge.meta.recording.storage import checkpoint_tensor, deferred_storages
 from lightning_forge.meta.settings import InitSettings
-
-_EXTRA_STATE = "_extra_state"
 
 
 def record_checkpoints(module: nn.Module, settings: InitSettings, files: contextlib.ExitStack) -> dict[str, Any]:
@@ -151,10 +150,10 @@ def _load(module: nn.Module, source: WeightSource, *, to_deferred: bool = True, 
     """Run `load_state_dict`. Extra state, which cannot be deferred, is treated like the tensors that have data."""
     with deferring():
         state = _state_dict(source)
-        held_back = [] if to_real else [state.pop(key) for key in list(state) if key.endswith(_EXTRA_STATE)]
+        held_back = [] if to_real else [state.pop(key) for key in list(state) if key.endswith(EXTRA_STATE)]
         with _CopyMode(to_deferred=to_deferred, to_real=to_real):
             result = load_state_dict(module, state)
-    missing = tuple(key for key in result.missing if not (held_back and key.endswith(_EXTRA_STATE)))
+    missing = tuple(key for key in result.missing if not (held_back and key.endswith(EXTRA_STATE)))
     return dataclasses.replace(result, missing=missing, loaded=result.loaded + len(held_back))
 
 

@@ -30,7 +30,7 @@ from lightning_forge.meta.recording.storage import (
     next_serial,
 )
 
-_METHODS = ("reset_parameters", "_reset_parameters")
+_METHODS = ("reset_parameters", _torch.PRIVATE_RESET)
 
 
 def adopt_plain_meta(module: nn.Module) -> list[TensorRef]:

@@ -16,7 +16,6 @@ from torch._compile import _disable_dynamo
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp._runtime_utils import _lazy_init
-from torch.utils._python_dispatch import _disable_current_modes
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_state_dict_hooks")
 _LOAD_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
@@ -25,13 +24,6 @@ _C: Any = torch._C
 
 without_subclasses: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
 untraced: Callable[[Any], Any] = _disable_dynamo  # `torch.compiler.disable` imports Dynamo at once
-
-
-@contextlib.contextmanager
-def without_modes() -> Iterator[None]:
-    """Leave the modes under which a tracer fakes and records operators. Only `utils/_python_dispatch.py` can."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        yield
 
 
 def is_in_backward() -> bool:

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FullOptimStateDictConfig, FullyShardedDataPar
 from torch.distributed.fsdp.wrap import CustomPolicy, enable_wrap
 from torch.optim import Optimizer
 
+from lightning_forge.common._torch import FSDP_CHILD
 from lightning_forge.errors import StrategyError
 from lightning_forge.strategies import _lightning, _torch, compatibility
 from lightning_forge.strategies.adapter import StrategyAdapter
@@ -73,7 +74,7 @@ class FSDPMixin(NamedStrategyMixin, FlatMixin, _lightning.FSDPInternals):
 
     def setup(self, trainer: pl.Trainer) -> None:
         super().setup(trainer)
-        units = {name.replace("_fsdp_wrapped_module.", ""): unit for name, unit in self._watch.units.items()}
+        units = {name.replace(f"{FSDP_CHILD}.", ""): unit for name, unit in self._watch.units.items()}
         self._start_checking(trainer, dict(units), map(_torch.flat_parameter, units.values()))
         self._check_optimizers(self.optimizers)
         saving = Event(Kind.JOINT, -1, "gathering a state dict")

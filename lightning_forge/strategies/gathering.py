@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from lightning_forge.common import trees
+from lightning_forge.common._torch import DEVICE
 from lightning_forge.common.compiled import uncompiled
 from lightning_forge.strategies import _torch, head_counts
 
@@ -126,8 +127,8 @@ def _plain(module: nn.Module, parameters: dict[str, nn.Parameter], changed: dict
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if not buffer.is_meta:
                 setattr(module, name, buffer.cpu())
-        if isinstance(plain.get("_device"), torch.device):  # what `LightningModule.device` returns
-            plain["_device"] = torch.device("cpu")
+        if isinstance(plain.get(DEVICE), torch.device):  # what `LightningModule.device` returns
+            plain[DEVICE] = torch.device("cpu")
         yield
     finally:
         object.__setattr__(module, "__dict__", attributes)

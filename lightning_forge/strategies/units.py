@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from lightning_forge.common.blocks import repeated_blocks
-from lightning_forge.common.selection import Pattern, select
+from lightning_forge.common.selection import Pattern, repeated_blocks, select
 from lightning_forge.errors import StrategyError
 
 

@@ -20,7 +20,8 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 from lightning_forge import Compile, CompileError, CompileReport, ForgeWarning, compile_model, is_compiled
-from lightning_forge.compiler import CompileEvent, CompileSettings, _torch, check_toolchain, timing
+from lightning_forge.common import _torch
+from lightning_forge.compiler import CompileEvent, CompileSettings, check_toolchain, timing
 from tests.callbacks.test_compile_idioms import CallsAChild, Metrics, Outputs
 from tests.compiler.models import Block, Classifier, Counting, attributes, data, fit, fit_like_eager, miscompiling
 from tests.helpers import make_trainer
@@ -282,6 +283,24 @@ def test_triton_without_a_c_compiler_is_refused(monkeypatch, variable):
         check_toolchain(CompileSettings(), torch.device("cuda"))
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_missing_python_headers_are_refused(monkeypatch, tmp_path, device):
+    monkeypatch.setattr(_torch, "has_triton", lambda: True)
+    monkeypatch.setattr("sysconfig.get_path", lambda name: str(tmp_path))
+    monkeypatch.setattr("sysconfig.get_config_var", lambda name: None)
+    with pytest.raises(CompileError, match=r"Python.h.*python3-dev"):
+        check_toolchain(CompileSettings(), torch.device(device))
+    (tmp_path / "own").mkdir(), (tmp_path / "own/Python.h").touch()
+    monkeypatch.setenv("CPATH", str(tmp_path / "own"))
+    check_toolchain(CompileSettings(), torch.device(device))
+
+
+def test_cuda_graphs_from_inductors_own_config_count():
+    with torch._inductor.config.patch({"triton.cudagraphs": True}):
+        settings = [{}, {"options": {"triton.cudagraphs": False}}, {"backend": "eager"}]
+        assert [CompileSettings(**each).uses_cuda_graphs for each in settings] == [True, False, False]
+
+
 def test_with_fullgraph_a_backends_failure_names_the_method_and_the_cause():
     def backend(graph, inputs):
         raise NotImplementedError("no lowering")
@@ -365,7 +384,19 @@ class KeepsGradients(Classifier):
         optimizer.zero_grad(set_to_none=False)
 
 
-@pytest.mark.parametrize(("model", "accumulate"), [(Classifier, 2), (AccumulatesByHand, 1), (KeepsGradients, 1)])
+class TrainsItsHead(Classifier):
+    """Nothing clears the gradients of its other layers."""
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.head.parameters(), lr=0.1)
+
+    def on_after_backward(self):
+        assert self.stem.weight.grad.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("model", "accumulate"), [(Classifier, 2), (AccumulatesByHand, 1), (KeepsGradients, 1), (TrainsItsHead, 1)]
+)
 def test_gradients_outlive_a_backend_that_reuses_its_memory(model, accumulate):
     storages = []
 
@@ -389,6 +420,12 @@ def test_gradients_outlive_a_backend_that_reuses_its_memory(model, accumulate):
 
     settings = {"backend": backend, "options": {"triton.cudagraphs": True}}
     fit_like_eager(model(0), settings, tolerance=1e-6, accumulate_grad_batches=accumulate)
+
+
+@pytest.mark.real_gpu
+def test_gradients_that_nothing_clears_outlive_cuda_graph_replays():
+    settings = {"backend": "inductor", "mode": "reduce-overhead"}
+    fit_like_eager(TrainsItsHead(), settings, tolerance=1e-3, accelerator="cuda", devices=1)
 
 
 @pytest.mark.real_gpu

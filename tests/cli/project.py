@@ -128,14 +128,16 @@ class Scored(Classifier):
 class Unsaved(Scored):
     """It saves no hyperparameters, and none changes the shape of a weight."""
 
-    def __init__(self, scale=1.0, slope=0.1, mode="sum", extra=0):
+    def __init__(self, scale=1.0, slope=0.1, mode="sum", extra=0, gain=1.0):
         super().__init__()
         self.hparams.clear()
         self._scale, self.mode, self.extra = scale, mode, extra + 1
         self.last = nn.Sequential(nn.LeakyReLU(slope))
+        self.gains = nn.Buffer(torch.full((3,), gain), persistent=False)
+        self.noise = torch.randn(4)
 
     def forward(self, x):
-        return self.last(self.net(x)) * self._scale + (self.extra if self.mode == "sum" else 0)
+        return self.last(self.net(x) * self.gains) * self._scale + (self.extra if self.mode == "sum" else 0)
 
 
 class Tempered(Scored):

@@ -119,7 +119,9 @@ def test_arguments_that_were_not_saved_are_recovered(command, build):
     assert report["metrics"]["val_loss"] == pytest.approx(export.reports[0].metrics["val_loss"])
 
 
-@pytest.mark.parametrize(("arguments", "named"), [({"slope": 0.5}, "last"), ({"mode": "a-secret"}, "mode")])
+@pytest.mark.parametrize(
+    ("arguments", "named"), [({"slope": 0.5}, "last"), ({"mode": "a-secret"}, "mode"), ({"gain": 1.5}, "gains")]
+)
 def test_a_model_that_the_defaults_do_not_give_is_refused(command, arguments, named):
     model = fit_in_python(project.Unsaved(**arguments), Export("m.pt2", preflight=False))
     assert b"a-secret" not in next(Path(RUN).rglob("*.ckpt")).read_bytes()

@@ -2,8 +2,7 @@ import pytest
 import transformers
 from torch import nn
 
-from lightning_forge.common.blocks import repeated_blocks
-from lightning_forge.common.selection import outermost, select
+from lightning_forge.common.selection import outermost, repeated_blocks, select
 
 
 def transformer():

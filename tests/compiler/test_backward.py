@@ -106,6 +106,21 @@ def test_the_backward_pass_sees_a_buffer_as_the_forward_pass_did(block, backend)
     assert_same_gradients(block(), lambda model: model(X).sum().backward(), backend=backend)
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("whole", [True, False], ids=["the model", "one layer"])
+def test_statistics_that_move_between_a_call_in_eval_mode_and_its_backward_pass(whole):
+    def step(model):
+        for moves in (False, True, True):
+            (model if whole else model[1]).eval()
+            loss = model(X).square().sum()
+            model.train()
+            (loss + model(X * 3).sum() if moves else loss).backward()
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=0.5), nn.ReLU(), nn.Linear(4, 2))
+    backend = "aot_eager_decomp_partition"  # which, like Inductor, saves other tensors than eager
+    assert not assert_same_gradients(model, step, rtol=1e-4, backend=backend).fallbacks
+
+
 def test_retain_graph_may_begin_later():
     def step(model):
         model(X).sum().backward()

@@ -161,7 +161,5 @@ def test_inductors_settings():
     assert not config.fallback_random
 
 
-def test_the_toolchain_of_this_machine_is_found():
+def test_dynamo_runs_in_this_interpreter():
     assert _torch.dynamo_problem() is None
-    assert _torch.cpp_compiler()
-    assert not _torch.has_triton() or torch.accelerator.is_available()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_forge.common.pytree import tree_leaves
+from lightning_forge.common._torch import tree_leaves
 from lightning_forge.exporter import ExportRequest, ExportSettings, Run, run_export
 from lightning_forge.exporter.calls import Call
 from lightning_forge.exporter.inputs.capture import Sample

@@ -36,7 +36,7 @@ def test_without_a_gpu_auto_warns_and_cuda_raises(path):
     with pytest.raises(ExportError, match=f"could not be verified on cuda:1.*{cause}"):
         verify_export(model, path, rows(), device="cuda:1")
     with pytest.raises(ExportError, match=cause):
-        check_destination([path], ExportSettings(device="cuda"))
+        check_destination([path], ExportSettings(device="cuda"), torch.device("cpu"))
 
 
 @no_gpu

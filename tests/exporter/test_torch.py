@@ -8,18 +8,13 @@ from torch.export import Dim
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from lightning_forge.exporter import _torch
+from lightning_forge.exporter.torchscript._torch import reads_input_values
 from tests.exporter.models import module_of, rows
 
 
 def trace(model, *args):
     shapes = [dict.fromkeys(range(each.ndim), Dim.AUTO) for each in args]
     return torch.export.export(model, args, dynamic_shapes=shapes)
-
-
-def test_writes_are_counted():
-    x = rows()
-    before = _torch.writes(x)
-    assert _torch.writes(x.add_(1)) == before + 1
 
 
 def test_a_detached_lightning_module_logs_nothing_and_needs_no_trainer():
@@ -79,6 +74,11 @@ def test_the_onnx_registry_is_built_once_for_each_opset():
     assert first is again is not other
 
 
+def test_an_exporter_that_does_not_ask_for_our_operators_is_refused():
+    with pytest.raises(RuntimeError, match="no way to correct"), _torch.onnx_decompositions(lambda *tables: {}):
+        pass
+
+
 def test_a_value_serves_as_a_size():
     model = module_of(lambda self, x, n: x.index_select(0, torch.arange(_torch.as_size(n, x.shape[0]))))
     assert len(trace(model, rows(), torch.tensor(2)).module()(rows(), torch.tensor(3))) == 3
@@ -108,7 +108,7 @@ def test_a_trace_tells_values_from_sizes_and_weights():
     seen = []
 
     def forward(self, x):
-        seen.extend(map(_torch.reads_input_values, [x.sum(), x.shape[0] > 2, self.net.bias.sum()]))
+        seen.extend(map(reads_input_values, [x.sum(), x.shape[0] > 2, self.net.bias.sum()]))
         return self.net(x)
 
     torch.jit.trace(module_of(forward), rows(), check_trace=False)

@@ -1,5 +1,6 @@
 """Each private API of torch that recording relies on still does what it is used for."""
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +8,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from lightning_forge import MaterializeError, meta_init
 from lightning_forge.meta import _torch
 from lightning_forge.meta.rng import mt19937, tracking
 from tests.meta.test_sharding import as_rank
@@ -99,6 +101,13 @@ def test_the_parts_of_a_dtensor():
         assert _torch.inner_tensors(_torch.rewrap(tensor))[0] is local
         _torch.set_local_part(tensor, wider := _torch.with_local_part(tensor, local.double()))
         assert wider.dtype == tensor.to_local().dtype == torch.float64
+
+
+def test_a_generator_with_another_layout_is_refused(monkeypatch):
+    monkeypatch.setattr(mt19937, "STATE_HEAD", np.dtype([("first", "u8"), *_torch.STATE_HEAD.descr]))
+    monkeypatch.setattr(mt19937, "has_known_layout", mt19937.has_known_layout.__wrapped__)
+    with pytest.raises(MaterializeError, match="cannot follow the random generator"), meta_init():
+        pass
 
 
 @pytest.mark.parametrize("used", [0, 5, 624])

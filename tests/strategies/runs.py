@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lightning_forge import Compile, Export, MetaInit
-from lightning_forge.common.blocks import repeated_blocks
+from lightning_forge.common.selection import repeated_blocks
 from tests.helpers import make_trainer
 from tests.strategies.models import TOKENS, CallsChild
 

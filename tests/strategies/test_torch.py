@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -17,13 +16,6 @@ def second_of_two_ranks():
     dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
     yield dist.init_device_mesh("cpu", (2,))
     dist.destroy_process_group()
-
-
-def test_tensors_are_real_without_the_tracers_modes():
-    with FakeTensorMode(), torch.device("meta"):
-        with _torch.without_modes():
-            assert torch.ones(2).sum().numpy() == 2
-        assert isinstance(torch.ones(2), FakeTensor)
 
 
 def test_fsdp2s_class(second_of_two_ranks):

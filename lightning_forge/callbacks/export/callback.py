@@ -13,7 +13,7 @@ from typing_extensions import override
 from lightning_forge.callbacks._lightning import raise_after_teardown
 from lightning_forge.callbacks.base import ForgeCallback
 from lightning_forge.callbacks.export.loggers import log_reports
-from lightning_forge.callbacks.export.record import KEY, RunRecord, as_built
+from lightning_forge.callbacks.export.record import KEY, RunRecord, as_built, as_started
 from lightning_forge.callbacks.export.run import ExportRun, NotFitted
 from lightning_forge.callbacks.export.task import ExportTask
 from lightning_forge.callbacks.export.validation import is_misspelt, unlogged_metrics
@@ -203,7 +203,8 @@ class Export(ForgeCallback):
             return
         logged = list(trainer.callback_metrics)
         problem = unlogged_metrics(self._task.limits, logged) if logged else None
-        if problem and not trainer.sanity_checking:
+        if problem and not trainer.sanity_checking and not self._run.has_missed_a_metric:
+            self._run.has_missed_a_metric = True
             _warn(trainer, f"{problem} The export will fail unless a later validation logs it.")
         if trainer.sanity_checking and self._preflight:
             slip = problem if is_misspelt(self._task.limits, logged) else None
@@ -258,6 +259,8 @@ class Export(ForgeCallback):
     def _start_recording(self, trainer: Any, run: ExportRun) -> None:
         """The strategy is asked too, because no callback sees a checkpoint of the weights alone."""
         tasks = [other._task for other in trainer.callbacks if isinstance(other, Export)]
+        if "tensors" not in self._built and not trainer.global_step:
+            self._built |= as_started(trainer.lightning_module)
         self._record = str(RunRecord.of(trainer, self._run_id, run.folder, tasks, self._built))
 
         def save(stock: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
@@ -282,7 +285,7 @@ class Export(ForgeCallback):
         except ExportError as error:
             self._error = error  # raised after `teardown`, so that everything else still runs
         for report in self.reports:
-            self._print(trainer, f"Export: {report}")
+            self._print(trainer, f"Export: {report.summary()}")
         if trainer.is_global_zero:
             for problem in log_reports(trainer, self.reports):
                 warn(problem)
@@ -318,7 +321,7 @@ class Export(ForgeCallback):
                     self._print(trainer, message)
                 return
             self._print(trainer, f"Export: {result}")
-            for reason in filter(result.untraced.get, result.untraced):
+            for reason in result.untraced.warnings:
                 _warn(trainer, f"{reason}\nTraining goes on, but the export after it may fail.")
             for mismatch in result.mismatches:
                 advice = "The model is untrained, so training goes on; the export will fail if this persists."

@@ -8,12 +8,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import lightning.pytorch as pl
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from lightning_forge.callbacks._lightning import HYPERPARAMETERS
 from lightning_forge.common.compiled import is_wrapper
+from lightning_forge.common.names import child_name
 
-_LIGHTNINGS = {*vars(pl.LightningModule()), *vars(pl.LightningDataModule()), "_hparams", "_hparams_initial"}
+_LIGHTNINGS = {*vars(pl.LightningModule()), *vars(pl.LightningDataModule()), *HYPERPARAMETERS}
 _MOST_ITEMS = 16  # a longer list is data, and no setting
+_SAMPLED = 256  # along each of a tensor's first two axes
 
 
 def numbers_in(instance: object) -> dict[str, float]:
@@ -27,6 +31,24 @@ def fingerprint(instance: object) -> dict[str, str]:
     """Return a short hash for each attribute and child. No tensor counts, and none of the instance's code runs."""
     attributes = _attributes(instance) | (instance._modules if isinstance(instance, nn.Module) else {})
     return {name: hashlib.sha256(repr(_outline(x, 3)).encode()).hexdigest()[:6] for name, x in attributes.items()}
+
+
+def unsaved_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Return the buffers and tensor attributes that no checkpoint holds, and that do not follow from a weight."""
+    found = {}
+    for path, layer in module.named_modules():
+        attributes = {} if type(layer).__module__.startswith("torch.") else _attributes(layer)
+        for name, value in (attributes | {x: layer._buffers.get(x) for x in layer._non_persistent_buffers_set}).items():
+            is_plain = type(value) is Tensor and value.layout == torch.strided and not value.is_quantized
+            if is_plain and not (value.requires_grad or value.is_meta) and value.untyped_storage().nbytes():
+                found[child_name(path, name)] = value
+    return found
+
+
+def magnitude(tensor: Tensor) -> float:
+    """Return one number for a tensor, which a change of its dtype or device leaves about the same."""
+    values = tensor[(slice(_SAMPLED),) * min(tensor.ndim, 2)]
+    return float(values.cpu().to(torch.complex64).abs().nan_to_num(0, 0, 0).log1p().sum())
 
 
 def _attributes(instance: object) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from typing import Any
 
 from lightning.pytorch.loggers.logger import DummyLogger
 
+from lightning_forge.callbacks._lightning import TRAINER
+
 _MUTED = ("log", "log_dict", "print", "manual_backward", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
 
 
@@ -33,11 +35,11 @@ def attach(module: Any, step: str) -> Any:
     """Make a replica ready to run `step` or its hooks, with logging and optimizing off, and return its Trainer."""
     stages = {"training": "train", "validating": "valid", "predicting": "predict", "evaluating": "valid"}
     flags = {name: step.startswith(start) for name, start in stages.items()}
-    optimizers = getattr(module, OPTIMIZERS, module._trainer.optimizers)
+    optimizers = getattr(module, OPTIMIZERS, module.trainer.optimizers)
     replaced = {"lightning_module": module, "model": module, "optimizers": optimizers, "sanity_checking": False}
-    trainer = _Inert(module._trainer, **replaced, **flags)
+    trainer = _Inert(module.trainer, **replaced, **flags)
     vars(module).update(dict.fromkeys(_MUTED, ignore) | optimizer_methods(trainer))
-    vars(module).update(_trainer=trainer, all_gather=lambda data, *args, **kwargs: data)
+    vars(module).update({TRAINER: trainer}, all_gather=lambda data, *args, **kwargs: data)
     return trainer
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import lightning.pytorch as pl
 import pytorch_lightning
 
+from lightning_forge.callbacks._lightning import uploads_models
 from lightning_forge.common.files import is_local, located
 from lightning_forge.exporter import ExportReport, diagnostics
 from lightning_forge.exporter.report import REPORT_SUFFIX
@@ -25,7 +26,7 @@ def log_reports(trainer: Any, reports: Sequence[ExportReport]) -> list[str]:
         for report in reports:
             try:
                 tracker.log_metrics(_scalars(report), step=trainer.global_step)
-                if is_local(report.path) and getattr(tracker, "_log_model", False):  # it has no public name
+                if is_local(report.path) and uploads_models(tracker):
                     _upload(tracker, report)
             except Exception as error:
                 logger.debug("An export could not be logged.", exc_info=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_forge.callbacks._lightning import overrides
+from lightning_forge.callbacks._lightning import CURRENT_HOOK, overrides
 from lightning_forge.callbacks.export import inert
 from lightning_forge.common.methods import Interceptor
 from lightning_forge.exporter import Run, diagnostics, notes
@@ -135,7 +135,7 @@ def _state(module: nn.Module) -> State:
         (path, name): Tensor if isinstance(value, Tensor) else value
         for path, layer in layers_of(module).items()
         for name, value in vars(layer).items()
-        if isinstance(value, str | int | float | Tensor | None) and name not in ("training", "_current_fx_name")
+        if isinstance(value, str | int | float | Tensor | None) and name not in ("training", CURRENT_HOOK)
     }
 
 

@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from lightning_forge.callbacks.export.construction import fingerprint, numbers_in
+from lightning_forge.callbacks.export.construction import fingerprint, magnitude, numbers_in, unsaved_tensors
 from lightning_forge.callbacks.export.task import ExportTask
 from lightning_forge.common.files import absolute, name_of
 from lightning_forge.exporter.model.targets import with_named_method
@@ -34,7 +34,8 @@ class RunRecord:
         exports: The arguments of each `Export`, with files by name alone. "lost" names those that JSON cannot hold,
             and "places" has the `folder_key` of each path.
         seed: That of `seed_everything`, for random tensors that no checkpoint holds.
-        built: For the "model" and the "data" module, its `numbers_in` and its `fingerprint` before the fit.
+        built: For the "model" and the "data" module, its `numbers_in` and its `fingerprint` before the fit. Under
+            "tensors", the `magnitude` of the model's `unsaved_tensors` when the fit started.
     """
 
     run: str = ""
@@ -70,6 +71,11 @@ def as_built(trainer: Any) -> dict[str, Any]:
     """Return a record's `built`. It is due before the module's `setup`, while the module is as it was constructed."""
     parts = {"model": trainer.lightning_module, "data": trainer.datamodule}
     return {name: [numbers_in(part), fingerprint(part)] for name, part in parts.items() if part is not None}
+
+
+def as_started(module: Any) -> dict[str, Any]:
+    """Return the rest of a record's `built`, once the model has its data."""
+    return {"tensors": {name: magnitude(tensor) for name, tensor in unsaved_tensors(module).items()}}
 
 
 def folder_key(folder: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 
-from lightning_forge.callbacks._lightning import overrides
+from lightning_forge.callbacks._lightning import hyperparameters_name, overrides
 from lightning_forge.common.files import atomic_write, remove_if_possible, resolve
 from lightning_forge.exporter.model.replica import Replica
 
@@ -98,7 +98,7 @@ class RecoveryCheckpoint:
         for prefix, owner in (("", module), ("datamodule_", self._trainer.datamodule)):
             if values := _plain_hyperparameters(owner):
                 content[f"{prefix}hyper_parameters"] = values
-                content[f"{prefix}hparams_name"] = getattr(owner, "_hparams_name", None)
+                content[f"{prefix}hparams_name"] = hyperparameters_name(owner)
         self._record(content)
         return content
 

@@ -93,6 +93,8 @@ class ExportRun:
         self.undo = contextlib.ExitStack()  # for what the callback puts on the module
         self.preparation = Preparation(trainer, self.undo, is_sharded=self.strategy.is_sharded)
         self.sampler = Sampler(trainer, settings, self.preparation.step)
+        self._warned: list[str] = []
+        self.has_missed_a_metric = False  # one with a limit, in a validation of the run
         self.preflight_waits = 0  # how often in a row the model could not run yet
         self._initial = InitialState(trainer, self.module) if task.best or settings.weights is not None else None
 
@@ -130,10 +132,10 @@ class ExportRun:
         @_as_export_error()
         def check() -> list[str]:
             run = Run(data=data_holders(self.trainer))
-            found = check_folders(ExportRequest(self.module, self.paths, self.settings, run=run))
-            return [text for text, is_warning in found.texts.items() if is_warning]
+            return check_folders(ExportRequest(self.module, self.paths, self.settings, run=run)).warnings
 
-        return [] if self._is_dry_run else self.strategy.on_rank_zero(check)
+        self._warned = [] if self._is_dry_run else self.strategy.on_rank_zero(check)
+        return self._warned
 
     def check_files(self) -> None:
         """Raise if a package, a writable folder or the checkpoint to export is missing."""
@@ -142,7 +144,7 @@ class ExportRun:
             with _as_export_error():
                 if self.trainer.ckpt_path is None:  # importing them would delay each restart by seconds
                     check_packages(self.paths, self.settings)
-                check_destination(self.paths, self.settings)
+                check_destination(self.paths, self.settings, self.strategy.device)
                 if self.settings.weights is not None and not self._exists_or_is_expected(self.settings.weights):
                     raise ExportError(
                         f"`weights={self.settings.weights!r}` does not exist, and no ModelCheckpoint writes to its "
@@ -182,7 +184,7 @@ class ExportRun:
         if isinstance(error, ExampleError) and (unfitted := _not_fitted(plain, error)) is not None:
             return unfitted
         if isinstance(error, StepError) and (is_partial or self.strategy.is_sharded):
-            return Preflight(untraced={f"No step has shown the model's calls yet. {error}": False})
+            return Preflight(untraced=Notes({f"No step has shown the model's calls yet. {error}": False}))
         has_options = any(len(call.arguments) > 1 for sample in run.samples for _, call in sample.calls)
         has_options |= any(len(target.signature().parameters) > 1 for target in resolve_targets(plain, self.settings))
         if is_partial and (has_options or isinstance(error, StateError)):
@@ -254,7 +256,10 @@ class ExportRun:
         progress = {} if settings.weights is None else progress_in(provenance(settings.weights))
         run = sampler.run(self.strategy.device, has_ended=True, **progress)
         run = dataclasses.replace(
-            run, provenance=source, notes=said if has_example(plain, task.inputs) else said | run.notes
+            run,
+            provenance=source,
+            warned=self._warned,
+            notes=said if has_example(plain, task.inputs) else said | run.notes,
         )
         run = self.preparation.added_to(run, is_last=settings.weights is None)
         if self._initial is not None:

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_forge.callbacks._lightning import data_holders, overrides
 from lightning_forge.callbacks.export import inert
 from lightning_forge.common import trees
+from lightning_forge.common._torch import LOADER_ITERATOR
 from lightning_forge.common.compiled import is_compiled_method
 from lightning_forge.common.methods import Interceptor
 from lightning_forge.common.randomness import GENERATORS, rewound
@@ -163,7 +164,7 @@ def own_loaders(value: Any) -> Any:
         return value
     twin = object.__new__(type(value))
     vars(twin).update({name: own_loaders(item) for name, item in vars(value).items()})
-    vars(twin).update({"_iterator": None} if isinstance(value, DataLoader) else {})  # that of persistent workers
+    vars(twin).update({LOADER_ITERATOR: None} if isinstance(value, DataLoader) else {})
     return twin
 
 

@@ -70,9 +70,11 @@ def validate_export(
 
 def _attach(trainer: Any, module: Any, data: Any) -> bool:
     """Set the data up as `Trainer.validate` does, and return whether there is any."""
-    owner = module if data is None else copy.copy(data) if namespace_of(data) else None
-    attach_data(trainer, module, None if owner is module else owner, data if owner is None else None)
-    if owner is not None:
-        owner.prepare_data()
-        owner.setup("validate")
-    return owner is None or overrides(owner, "val_dataloader")
+    if data is not None and namespace_of(data) is None:  # loaders
+        attach_data(trainer, module, None, data)
+        return True
+    owner = module if data is None else copy.copy(data)
+    attach_data(trainer, module, None if data is None else owner)
+    owner.prepare_data()
+    owner.setup("validate")
+    return overrides(owner, "val_dataloader")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_forge.common import trees
+from lightning_forge.common._torch import CALL
 from lightning_forge.common.methods import Interceptor
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import diagnostics, huggingface, notes
@@ -86,8 +87,7 @@ class Substitute:
         if self.target.function is None:
             Interceptor(owner, self.target.method, self._around).install()
         if self.target.function is None and self.target.method == "forward":
-            # The file includes the forward hooks, and `nn.Module.__call__` runs those in `_call_impl`.
-            Interceptor(owner, "_call_impl", self._around).install()
+            Interceptor(owner, CALL, self._around).install()  # since the file includes the forward hooks
         for layer in filter(huggingface.can_generate, module.modules()):
             Interceptor(layer, "generate", self._left_alone).install()
 

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
-from lightning_forge.callbacks._lightning import overrides, quiet, run_alone, whole_validation_loaders
+from lightning_forge.callbacks._lightning import let_log_again, overrides, quiet, run_alone, whole_validation_loaders
 from lightning_forge.callbacks.export import inert
 from lightning_forge.callbacks.export.sampling import generators_in, own_loaders
 from lightning_forge.callbacks.export.substitution import DISTORTIONS, Distortion, Substitute, substitutes_for
@@ -223,7 +223,7 @@ class Validation:
             stack.enter_context(quiet())
             stack.enter_context(replica.guard)
             _make_independent(module)
-            stand_in: Any = module._trainer
+            stand_in: Any = module.trainer
             for substitute in substitutes:
                 substitute.install(module)
             trainer = self._own_trainer(device, stack.enter_context(tempfile.TemporaryDirectory()), batches)
@@ -301,12 +301,10 @@ def _note_calls(substitute: Substitute) -> None:
 
 def _make_independent(module: nn.Module) -> None:
     """Let a replica log from fresh metrics, and keep it from being set up again or syncing with other ranks."""
-    methods = inert.optimizer_methods(module._trainer)
+    methods = inert.optimizer_methods(module.trainer)
     for layer in module.modules():
         if isinstance(layer, pl.LightningModule | pytorch_lightning.LightningModule):
-            for name in ("log", "log_dict", "_jit_is_scripting"):
-                vars(layer).pop(name, None)
-            vars(layer)["_metric_attributes"] = None
+            let_log_again(layer)
         elif isinstance(layer, Metric):
             layer.distributed_available_fn = lambda: False
             layer.reset()
@@ -322,4 +320,5 @@ def _is_close(held: Any, metric: float) -> bool:
 
 
 def _flat(loaders: Any) -> list[Any]:
-    return list(pl.utilities.CombinedLoader(getattr(loaders, "iterables", loaders)).flattened)
+    with quiet():
+        return list(pl.utilities.CombinedLoader(getattr(loaders, "iterables", loaders)).flattened)

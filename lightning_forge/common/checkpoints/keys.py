@@ -5,11 +5,12 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+from lightning_forge.common._torch import CHECKPOINTED_CHILD, COMPILED_CHILD, FSDP_CHILD, LIGHTNING_CHILD
 from lightning_forge.common.checkpoints import peft
 from lightning_forge.common.checkpoints.source import WeightsError
 
 # Levels that torch's own wrappers add, at any depth.
-_WRAPPER_LEVELS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
+_WRAPPER_LEVELS = {COMPILED_CHILD, CHECKPOINTED_CHILD, FSDP_CHILD, LIGHTNING_CHILD}
 # Attributes that hold a network without saying what it is for, as `encoder` or `teacher` would.
 _GENERIC_NAMES = {"module", "model", "base_model", "net", "network", "backbone"}
 _MAX_PREFIX_DEPTH = 4

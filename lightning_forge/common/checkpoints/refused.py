@@ -5,7 +5,7 @@ from typing import IO
 
 import torch
 
-from lightning_forge.common.pytree import tree_leaves
+from lightning_forge.common._torch import tree_leaves
 
 
 class _Refused:

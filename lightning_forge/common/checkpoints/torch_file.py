@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_forge.common._torch import EXTRA_STATE, tree_leaves, tree_map_only
 from lightning_forge.common.checkpoints import _torch
 from lightning_forge.common.checkpoints.raw import RawFile
 from lightning_forge.common.checkpoints.refused import holds_refused, skipping_refused
 from lightning_forge.common.checkpoints.source import Contents, StoredTensor, WeightsError
 from lightning_forge.common.names import listing
-from lightning_forge.common.pytree import tree_leaves, tree_map_only
 
 _log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ def _path_to_state(value: Any, depth: int) -> list[str] | None:
     """The keys that lead to the state dict: under a usual name, under the only key that has one, or none at all."""
     if not isinstance(value, Mapping) or not depth or not all(isinstance(key, str) for key in value):
         return None
-    inner = {key: _path_to_state(item, depth - 1) for key, item in value.items() if not key.endswith("_extra_state")}
+    inner = {key: _path_to_state(item, depth - 1) for key, item in value.items() if not key.endswith(EXTRA_STATE)}
     paths = {key: [key, *path] for key, path in inner.items() if path is not None}
     if usual := next((key for key in _STATE_KEYS if key in paths), None):
         return paths[usual]

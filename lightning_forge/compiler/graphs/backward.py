@@ -1,7 +1,11 @@
 """Making the one autograd node of a compiled graph behave as eager's nodes do.
 
 The node cannot be differentiated twice, gives zeros where eager gives no gradient, and may read an input or an output
-that eager does not, after the caller has overwritten it.
+that eager does not, after the caller has overwritten it. And eager's batch normalization in eval mode reads its running
+statistics again in the backward pass, by when a call in training mode may have moved them.
+
+Workaround for torch>=2.11 (double_backward): https://github.com/pytorch/pytorch/issues/91469
+Workaround for torch>=2.11 (overwritten_input)
 """
 
 import functools
@@ -49,14 +53,14 @@ class BackwardPass:
         self._eager, self.has_recomputed = eager, False
         self._kept_by_eager = safety.kept_by_eager(graph)
         self._outputs = safety.outputs_with_gradient(graph)
-        self._statistics = safety.running_statistics(graph)
+        self._statistics, self._is_checkpointed = safety.running_statistics(graph), _torch.has_saved_tensor_hooks()
+        self._in_use = [] if self._is_checkpointed else safety.statistics_in_use(graph)
         # Weights outlive the call anyway, and running statistics do not enter the result.
         self._activations = [
             index
             for index, value in enumerate(inputs)
-            if type(value) is Tensor and not value.is_inference() and index not in self._statistics
+            if type(value) is Tensor and not value.is_inference() and index not in (*self._statistics, *self._in_use)
         ]
-        self._is_checkpointed = _torch.has_saved_tensor_hooks()
         # For each output of the node, by its number: the graph's output, and whether that is a view of it.
         self._roots: dict[int, tuple[int, bool]] | None = None
         self._exposed: list[int] = []
@@ -71,12 +75,16 @@ class BackwardPass:
         if self._exposed:
             _torch.replace_saved(node, self._exposed, exact_copy)
         activations = [args[index] for index in self._activations]
-        call = [args, _torch.versions(activations), random_states]
+        call = [args, _torch.versions(activations), random_states, self._values_in_use(args)]
         if self._is_checkpointed:
             held = [None if index in self._activations else value for index, value in enumerate(args)]
             anchor = torch.empty(0, device="cpu", requires_grad=True)  # without one, autograd would save nothing
             call[:2] = held, _SaveInputs.apply(anchor, *activations)  # type: ignore[no-untyped-call]
         node.register_prehook(functools.partial(self._intercept, call))
+
+    def _values_in_use(self, args: Sequence[Any]) -> Tensor | None:
+        statistics = [args[index] for index in self._in_use]
+        return torch.cat([each.to(statistics[0].device) for each in statistics]) if statistics else None
 
     def _inspect(self, args: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Learn from the first call how the backend has built the node."""
@@ -101,7 +109,9 @@ class BackwardPass:
         if not _torch.backward_keeps_graph():
             call.clear()
         is_used = any(tangent is not None for tangent in tangents)  # a custom Function can return None
-        if is_used and not torch.is_grad_enabled():
+        now = self._values_in_use(saved[0]) if saved else None
+        is_stale = now is not None and not torch.equal(now, saved[3])
+        if is_used and not torch.is_grad_enabled() and not is_stale:
             return None
 
         def replace(gradients: Gradients, _: Gradients) -> Gradients:
@@ -111,8 +121,10 @@ class BackwardPass:
         handle = _torch.running_node().register_hook(replace)
         return tuple(None if tangent is None else tangent.detach() for tangent in tangents)
 
-    def _recompute(self, tangents: Gradients, held: list[Any], saved: Any, random_states: list[Tensor]) -> Gradients:
-        """Run the graph again eagerly, for gradients that can be differentiated."""
+    def _recompute(
+        self, tangents: Gradients, held: list[Any], saved: Any, random_states: list[Tensor], in_use: Tensor | None
+    ) -> Gradients:
+        """Run the graph again eagerly, as it ran then, for eager's own gradients."""
         assert self._roots is not None
         args, edges = list(held), _torch.running_node().next_functions
         if self._is_checkpointed:
@@ -120,21 +132,32 @@ class BackwardPass:
                 args[index] = tensor
         elif saved != _torch.versions([args[index] for index in self._activations]):
             raise CompileError(
-                "A double backward (`create_graph=True`) needs an input of a compiled method that has been changed in "
-                "place since. Change a copy, or keep that method's layers eager with `exclude`."
+                "A double backward (`create_graph=True`), or one after the running statistics have moved, needs an "
+                "input of a compiled method that has been changed in place since. Change a copy, or keep that method's "
+                "layers eager with `exclude`."
             )
-        inputs = {}
-        for index, value in enumerate(args):
-            if index in self._statistics:
-                args[index] = value.clone()
-            elif isinstance(value, Tensor) and value.requires_grad:
-                edge = torch.autograd.graph.get_gradient_edge(value)
-                args[index] = inputs[edge.node, edge.output_nr] = value.view_as(value)  # `grad` stops at the view
+        inputs, is_double = {}, torch.is_grad_enabled()
+        if in_use is not None:
+            for index, earlier in zip(self._in_use, in_use.split([len(held[x]) for x in self._in_use]), strict=True):
+                args[index] = earlier.to(held[index], copy=True)
+        with torch.enable_grad():
+            for index, value in enumerate(args):
+                if index in self._statistics:
+                    args[index] = value.clone()
+                elif isinstance(value, Tensor) and value.requires_grad:
+                    edge = torch.autograd.graph.get_gradient_edge(value)
+                    args[index] = inputs[edge.node, edge.output_nr] = value.view_as(value)  # `grad` stops at the view
         outputs = self._eager.repeat(args, random_states)
+        for index in self._in_use:
+            args[index].data.copy_(held[index])
         used = {number: tangent for number, tangent in enumerate(tangents) if tangent is not None}
         roots = [_root(outputs, *self._roots[number]) for number in used]
-        found = torch.autograd.grad(roots, [*inputs.values()], [*used.values()], create_graph=True, allow_unused=True)
-        self.has_recomputed = not self._is_checkpointed  # checkpointing must find later calls as it left them
+        found = torch.autograd.grad(
+            roots, [*inputs.values()], [*used.values()], create_graph=is_double, allow_unused=True
+        )
+        self.has_recomputed = (
+            is_double and not self._is_checkpointed
+        )  # checkpointing must find later calls as it left them
         return tuple(map(dict(zip(inputs, found, strict=True)).get, edges))
 
 

@@ -14,6 +14,8 @@ def separate_outputs(graph: fx.GraphModule) -> None:
 
     Inductor removes `0 + x`, `x * 1` and `clone` as no-ops. In torch 2.14, a loss and its detached copy can then become
     one tensor, which loses its gradient. Negating twice is kept, and costs nothing once it is fused.
+
+    Workaround for torch>=2.14 (merged_outputs)
     """
     end = graph.graph.output_node()
     nodes = [*graph.graph.find_nodes(op="placeholder"), *end.all_input_nodes]
@@ -34,7 +36,10 @@ def separate_outputs(graph: fx.GraphModule) -> None:
 
 
 def fix_layout_of_draws(graph: fx.GraphModule) -> None:
-    """Have `randn_like` and its like fill their result in eager's order, whatever layout Inductor gives their input."""
+    """Have `randn_like` and its like fill their result in eager's order, whatever layout Inductor gives their input.
+
+    Workaround for torch>=2.13 (layout_of_draws)
+    """
     for node in graph.graph.nodes:
         if node.target in (torch.rand_like, torch.randn_like, torch.randint_like):
             is_contiguous = _torch.example_value(node).is_contiguous()

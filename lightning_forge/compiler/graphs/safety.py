@@ -3,6 +3,9 @@
 AOTAutograd turns a graph into one autograd node, and moves its writes to the end. Nobody can tell if a single tensor
 that it computes has a gradient, and if it writes to nothing that it reads. Each node holds a fake tensor that has been
 through autograd, so its `grad_fn` and its version counter show what eager PyTorch would record and overwrite.
+
+Workaround for torch>=2.11 (unused_output): https://github.com/pytorch/pytorch/issues/131794
+Workaround for torch>=2.11 (overwritten_buffer)
 """
 
 import inspect
@@ -66,6 +69,13 @@ def running_statistics(graph: fx.GraphModule) -> list[int]:
     """Return the positions of the inputs that normalization layers update, and that nothing else reads."""
     placeholders = enumerate(graph.graph.find_nodes(op="placeholder"))
     return [index for index, node in placeholders if node.users and all(_updates(user, node) for user in node.users)]
+
+
+def statistics_in_use(graph: fx.GraphModule) -> list[int]:
+    """Return the positions of the running statistics that a batch normalization with a gradient only reads."""
+    layers = [node for node in _calls(graph) if node.target is functional.batch_norm and not _statistics_of(node)]
+    read = {value for node in layers if _torch.example_value(node).requires_grad for value in node.args[1:3]}
+    return [index for index, node in enumerate(graph.graph.find_nodes(op="placeholder")) if node in read]
 
 
 def outputs_with_gradient(graph: fx.GraphModule) -> list[int]:
@@ -149,7 +159,7 @@ def _writes_to_inputs(graph: fx.GraphModule, inputs: list[Any]) -> bool:
                 return True
         elif _UNVERSIONED_WRITES.search(_name(node)):
             return True
-        elif _name(node) == "_get_data_attr" and _torch.was_written(_torch.example_value(node)):
+        elif _name(node) == _torch.DATA_ATTRIBUTE and _torch.was_written(_torch.example_value(node)):
             return True  # `tensor.data` has a version counter of its own
     pairs = (pair for index, pair in enumerate(zip(input_values(graph), inputs, strict=True)) if index not in allowed)
     return any(isinstance(fake, Tensor) and _torch.was_written(fake, real) for fake, real in pairs)

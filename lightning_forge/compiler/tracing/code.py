@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from lightning_forge.common._torch import TRAINER_METRICS
 from lightning_forge.common.methods import MethodWrapper
 from lightning_forge.compiler import _torch
 from lightning_forge.compiler.graphs.backend import CompiledGraph
@@ -166,7 +167,11 @@ class CompiledCode:
 
 
 def _why_misread(facts: _torch.TraceFacts) -> str | None:
-    """Return why the trace may not do what the Python code does, or None."""
+    """Return why the trace may not do what the Python code does, or None.
+
+    Workaround for torch<2.16 (bounded_history)
+    Workaround for torch>=2.14 (python_shuffle): https://github.com/pytorch/pytorch/issues/197085
+    """
     if changed := facts.changed - {list, dict, collections.OrderedDict}:  # setting an attribute is allowed too
         return f"changes a {changed.pop().__name__}"
     if facts.draws_in_python:
@@ -175,7 +180,7 @@ def _why_misread(facts: _torch.TraceFacts) -> str | None:
     if any("init__" not in code.co_qualname and not is_library(code.co_filename) for code in looking):
         return "looks into a `__dict__`, where Dynamo does not notice new entries"
     read = " ".join(facts.values_read)
-    if "._logger_connector" in read:
+    if f".{TRAINER_METRICS}" in read:
         return "reads the Trainer's metrics, which would lack what it has logged"
     if ".use_nested_tensor" in read and ".is_compiling" in read:  # it asks only where that path could be taken
         return "would miss the fast path of `nn.TransformerEncoder`, which gives zeros at padded positions"

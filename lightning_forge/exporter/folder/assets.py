@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import hashlib
 import json
 import re
 import shutil
@@ -12,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_forge.common.files import absolute
+from lightning_forge.common.files import absolute, checksum
 from lightning_forge.common.names import dtype_name, listing
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import diagnostics, notes
@@ -69,8 +68,7 @@ def _was_exported(file: Path, path: str) -> bool:
     """Whether the folder's earlier export wrote this file, which would then be removed unless it is written again."""
     if (earlier := ExportReport.beside(path)) is None or file.name not in earlier.side_checksums or not file.is_file():
         return False
-    with file.open("rb") as reader:
-        return hashlib.file_digest(reader, "sha256").hexdigest() == earlier.side_checksums[file.name]
+    return checksum(file) == earlier.side_checksums[file.name]
 
 
 def _exported_model(module: nn.Module, settings: ExportSettings) -> Any:

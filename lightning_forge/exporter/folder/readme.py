@@ -39,7 +39,9 @@ _TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 _LISTED = 8
 
 
-def text(reports: Sequence[ExportReport], examples: Sequence[Tensors], files: Collection[str]) -> str:
+def text(
+    reports: Sequence[ExportReport], examples: Sequence[Tensors], files: Collection[str], *, generates: bool
+) -> str:
     """Describe the files of one folder, each with an example of its inputs, of which only the shapes are shown."""
     first, parts = reports[0], list[str]()
     for report, example in zip(reports, examples, strict=True):
@@ -48,7 +50,7 @@ def text(reports: Sequence[ExportReport], examples: Sequence[Tensors], files: Co
         parts += [f"## {name}", f"{report.method} as ONNX ({form}, {report.size_bytes / 1e6:.3g} MB)."]
         parts += [_table("Input", report.inputs), _table("Output", report.outputs)]
         parts += [f"It requires {'; '.join(report.limits)}."] * bool(report.limits)
-        parts += ["Run this in the folder:", f"```python\n{_snippet(report, name, example, files)}```"]
+        parts += ["Run this in the folder:", f"```python\n{_snippet(report, name, example, files, generates)}```"]
         parts += [f"`{name}.json` says how the file was checked against the model, on {report.device}."]
     if first.metrics:
         rows = (f"| {name} | {model:.6g} | {file:.6g} |" for name, (model, file) in first.metrics.items())
@@ -63,9 +65,9 @@ def _table(title: str, specs: Sequence[TensorSpec]) -> str:
     return "\n".join([f"| {title} | Type | Shape |", "|---|---|---|", *rows])
 
 
-def _snippet(report: ExportReport, name: str, example: Tensors, files: Collection[str]) -> str:
+def _snippet(report: ExportReport, name: str, example: Tensors, files: Collection[str], generates: bool) -> str:
     specs = {spec.name: spec for spec in report.inputs}
-    is_decoder = "past_key_values.0.key" in specs and "attention_mask" in specs and report.settings.get("generate")
+    is_decoder = "past_key_values.0.key" in specs and "attention_mask" in specs and generates
     takes_any_text = specs.keys() <= _TEXT_INPUTS and all(isinstance(x.shape[-1], str) for x in specs.values())
     has_text = "tokenizer.json" in files and (is_decoder or takes_any_text)
     start = _SESSION.format(imports=_TOKENIZER if has_text else "", file=name)

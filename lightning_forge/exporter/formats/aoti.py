@@ -8,6 +8,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from lightning_forge.common.names import dtype_name
+from lightning_forge.common.toolchain import aoti_problem
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import _torch, devices, diagnostics
 from lightning_forge.exporter.formats import pt2
@@ -23,11 +24,18 @@ load = pytorch.load_package
 device_problem = devices.torch_problem
 
 
+def check_compilers(device: torch.device) -> None:
+    """Raise `ExportError` if this machine cannot build a package for `device`."""
+    if not device_problem(device) and (problem := aoti_problem(device)):
+        raise ExportError(f"{problem} Without `format`, the .pt2 file needs no compiler.")
+
+
 def write(converted: Traced, constraints: list[ShapeConstraint], file: str) -> Artifact:
     """Compile the program, and package it with its weights."""
     request = converted.request
     if problem := device_problem(request.device):
         raise devices.DeviceError(problem)
+    check_compilers(request.device)
     enforced = pt2.prepare(converted, constraints, request.device)
     _unfreeze(converted.program)
     try:
@@ -38,7 +46,7 @@ def write(converted: Traced, constraints: list[ShapeConstraint], file: str) -> A
     except Exception as error:
         raise ExportError(
             f"{request.interface.target} was traced, but AOTInductor cannot compile it: {diagnostics.summary(error)}. "
-            "`lightning-forge doctor` checks the compilers. Without `format`, the .pt2 file needs none."
+            "Without `format`, the .pt2 file is not compiled."
         ) from error
     return Artifact(enforced)
 

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.export.passes import move_to_device_pass
 
-from lightning_forge.common.pytree import tree_map
+from lightning_forge.common._torch import tree_map
 from lightning_forge.exporter import _torch, devices, diagnostics, notes
 from lightning_forge.exporter.formats import archives
 from lightning_forge.exporter.formats.base import Artifact, FileInfo
@@ -105,7 +105,7 @@ def _note_libraries(program: ExportedProgram) -> None:
     for operator in dict.fromkeys(node.target for node in nodes if hasattr(node.target, "overloadpacket")):
         if operator.namespace not in ("aten", "prims"):
             library = _torch.library_of(operator)
-            notes.note(f"The file calls the operator {operator.name()}, so import `{library}` before you load it.")
+            notes.advise(f"The file calls the operator {operator.name()}, so import `{library}` before you load it.")
 
 
 def _drop_unused_state(program: ExportedProgram) -> None:

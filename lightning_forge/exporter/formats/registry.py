@@ -6,6 +6,7 @@ import os
 import zipfile
 from typing import cast
 
+from lightning_forge.common.files import is_model_folder
 from lightning_forge.common.names import suggest
 from lightning_forge.errors import ExportError, without_secrets
 from lightning_forge.exporter.formats.base import Format
@@ -41,11 +42,6 @@ FORMATS = {
     "aoti": FormatEntry("AOTInductor", (".pt2",), member="/aotinductor/"),
     "torchscript": FormatEntry("TorchScript", (".pt", ".ts"), ("script",)),
 }
-
-
-def is_model_folder(path: str) -> bool:
-    """Whether `path` stands for a folder with `model.onnx` and its side files."""
-    return path.endswith(("/", os.sep))
 
 
 def format_of(path: str, preferred: str | None = None) -> str:

@@ -7,13 +7,19 @@ import zipfile
 
 import torch
 
+from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices, diagnostics
 from lightning_forge.exporter.formats import archives
 from lightning_forge.exporter.formats.base import Artifact, FileInfo
 from lightning_forge.exporter.runtimes import pytorch
-from lightning_forge.exporter.tracing import jit
+from lightning_forge.exporter.torchscript import jit
 from lightning_forge.exporter.tracing.base import Traced
 from lightning_forge.exporter.tracing.constraints import ShapeConstraint
+
+if not hasattr(torch.jit, "trace"):
+    raise ExportError(
+        f"torch {torch.__version__} has no TorchScript any more. Export to .pt2 or .onnx, or install torch 2.14."
+    )
 
 TRACERS = (jit.TRACE,)
 

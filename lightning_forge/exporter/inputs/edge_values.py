@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_forge.common.pytree import tree_leaves
+from lightning_forge.common._torch import tree_leaves
 from lightning_forge.exporter import _torch, devices
 from lightning_forge.exporter.inputs import synthetic
 from lightning_forge.exporter.inputs.axes import DynamicAxes

@@ -125,7 +125,7 @@ def _examples(
             )
         checked.append({name: other.tensors[name] for name in interface.names})
     if given is None and (flags := _flags(interface, observed.varying)):
-        notes.note(f"The file is fixed to these flags, as the step passed them: {listing(flags, 4)}.")
+        notes.advise(f"The file is fixed to these flags, as the step passed them: {listing(flags, 4)}.")
     fitting = [call for call in real if call is not interface and _has_inputs(call, interface)]
     evaluated = sum(call in real[: len(observed.calls)] for call in fitting) * observed.is_evaluation
     others = [{name: call.tensors[name] for name in interface.names} for call in fitting]

@@ -13,8 +13,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lightning_forge.common.pytree import tree_leaves, tree_map_only
+from lightning_forge.common._torch import tree_leaves, tree_map_only
 from lightning_forge.exporter import _torch
+
+aten = torch.ops.aten
 
 # Kernels that accept any values, and that would be slow to repeat on the CPU.
 _ACCEPT_ANY_VALUES = re.compile(
@@ -23,7 +25,7 @@ _ACCEPT_ANY_VALUES = re.compile(
     r"cudnn_rnn.*|lstm|gru|.*_pool\dd(_with_indices)?|upsample.*|(to_)?copy|to|clone|cat|stack|unsafe_view|.*_like|"
     r"new_.*|constant_pad_nd|local_scalar_dense"
 )
-_BAGS = (torch.ops.aten._embedding_bag.default, torch.ops.aten._embedding_bag_forward_only.default)
+_BAGS = (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 
 
 class CollectiveError(RuntimeError):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lightning_forge.common import sandbox
+from lightning_forge.common._torch import write_count
 from lightning_forge.common.compiled import uncompiled
 from lightning_forge.common.names import child_name
 from lightning_forge.common.randomness import rewound
@@ -75,7 +76,9 @@ def plain_replica(
     if settings.weights is None:
         return model
     if attributes is vars and (kept := _tensor_attributes(model)):
-        notes.note(f"No checkpoint holds `{kept[0]}`, so it has its live value. If it is a cache, export a new model.")
+        notes.advise(
+            f"No checkpoint holds `{kept[0]}`, so it has its live value. If it is a cache, export a new model."
+        )
     owners = [target.owner for target in resolve_targets(model, settings)] or [model]
     return with_weights(model, settings.weights, owners, settings.file_dtype)
 
@@ -95,7 +98,7 @@ def require_data(targets: list[Target]) -> None:
 
 def watch_state(module: nn.Module) -> Callable[[], list[str]]:
     """Return a function that names the state of a replica that has been set or written to since this call."""
-    return sandbox.watch(module, lambda tensor: (id(tensor), _torch.writes(tensor), _torch.storage_of(tensor)))
+    return sandbox.watch(module, lambda tensor: (id(tensor), write_count(tensor), _torch.storage_of(tensor)))
 
 
 def _tensor_attributes(model: nn.Module) -> list[str]:

@@ -97,6 +97,11 @@ class Interface:
         wrapper.add_module("model", functools.reduce(getattr, filter(None, self.target.owner_name.split(".")), module))
         return wrapper
 
+    def positional(self, tensors: list[Tensor]) -> tuple[Any, ...]:
+        """Return the arguments of `file_call` for a model that takes none by name."""
+        call = self.file_call(tensors)
+        return (*call.args, *call.kwargs.values())
+
     def select(self, result: Any) -> Any:
         """Return the part of the method's result that the file gives. A name also stands for the outputs under it."""
         if self.selection is None:

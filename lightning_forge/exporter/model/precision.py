@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_forge.common import trees
+from lightning_forge.common._torch import DTYPE
+from lightning_forge.exporter import _torch
 from lightning_forge.exporter.model.replica import Replica
 
 HALF = (torch.float16, torch.bfloat16)
@@ -55,7 +57,7 @@ def placed(
     def convert(tensor: Tensor, owner: nn.Module) -> Tensor:
         registered = is_registered(tensor, owner)
         deliberate = tensor.dtype != current and (tensor.dtype == torch.float64 or not registered)
-        moves_itself = type(owner)._apply is not nn.Module._apply  # as a torchmetrics `Metric` moves its states
+        moves_itself = _torch.moves_itself(owner)
         return tensor.to(
             device=device if registered or moves_itself or tensor.device.type != "cpu" else tensor.device,
             dtype=dtype_of(owner) if tensor.is_floating_point() and not deliberate else None,
@@ -101,7 +103,7 @@ def _update_attributes(module: nn.Module, device: torch.device, old: torch.dtype
     for name, value in list(vars(module).items()):
         if isinstance(value, torch.device):
             vars(module)[name] = device
-        elif new and isinstance(value, torch.dtype) and (name == "_dtype" or (value is old and is_upcast)):
+        elif new and isinstance(value, torch.dtype) and (name == DTYPE or (value is old and is_upcast)):
             vars(module)[name] = new
 
 

@@ -115,7 +115,7 @@ def note_unexported_layers(module: nn.Module, targets: list[Target]) -> None:
                 weights = {(type(layer), id(w)) for layer in child.modules() for w in layer.parameters(recurse=False)}
                 names += [child_name(path, name)] if id(child) not in ancestors and weights - covered else []
     if names:
-        notes.note(
+        notes.advise(
             f"No exported file holds {listing([f'`{name}`' for name in names], 8)}, or the code that runs outside the "
             "exported submodules. If the prediction needs that, add it to `submodules`, or export the whole model."
         )

@@ -95,7 +95,7 @@ class Draft:
     def with_notes(self, more: Notes, result: CheckResult | None = None) -> "Draft":
         """Return the draft with further notes, and with the metrics of a check, in its report."""
         found, metrics = more | self.notes, dict(result.metrics) if result else self.report.metrics
-        report = dataclasses.replace(self.report, metrics=metrics, notes=found.for_report())
+        report = dataclasses.replace(self.report, metrics=metrics, **found.for_report())
         return dataclasses.replace(self, report=report, notes=found)
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Draft":

@@ -6,9 +6,10 @@ import functools
 import operator
 from collections.abc import Sequence
 
+from lightning_forge.common.files import is_model_folder
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import notes
-from lightning_forge.exporter.formats.registry import format_of, import_format, is_model_folder
+from lightning_forge.exporter.formats.registry import format_of, import_format
 from lightning_forge.exporter.generation import genai
 from lightning_forge.exporter.paths import output_paths, path_for
 from lightning_forge.exporter.pipeline import folders, generation, publishing
@@ -94,7 +95,7 @@ def run_pipeline(request: ExportRequest, *, publish: bool) -> list[Draft]:
         # Publish.
         drafts = [draft.with_notes(of_all_files) for draft in drafts]
         if publish:
-            functools.reduce(operator.or_, (draft.notes for draft in drafts)).issue_warnings()
+            functools.reduce(operator.or_, (draft.notes for draft in drafts)).issue_warnings(request.run.warned)
             drafts = [draft.with_settings(request.stored) for draft in drafts]
             publishing.publish([(draft.stage, draft.report) for draft in drafts])
         else:

@@ -6,14 +6,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from lightning_forge.common.files import checksum, is_model_folder
 from lightning_forge.exporter import notes
 from lightning_forge.exporter.folder import readme
 from lightning_forge.exporter.folder.assets import write_assets
-from lightning_forge.exporter.formats.registry import is_model_folder
 from lightning_forge.exporter.paths import output_paths
 from lightning_forge.exporter.pipeline import generation, publishing
 from lightning_forge.exporter.pipeline.drafts import Draft
-from lightning_forge.exporter.pipeline.reporting import checksum
 from lightning_forge.exporter.pipeline.request import ExportRequest
 
 
@@ -24,11 +23,11 @@ def with_side_files(drafts: list[Draft], request: ExportRequest, path: str) -> l
     with tempfile.TemporaryDirectory(dir=staging) as scratch, notes.collected() as found, publishing.writing(path):
         side = _assets(Path(scratch), request, path)
         if readme.NAME not in side and not _has_own_readme(request, path):
-            reports = [dataclasses.replace(x.report, settings={"generate": request.settings.generate}) for x in drafts]
-            text = readme.text(reports, [draft.suite.cases[0].tensors for draft in drafts], side)
+            reports, examples = [x.report for x in drafts], [x.suite.cases[0].tensors for x in drafts]
+            text = readme.text(reports, examples, side, generates=request.settings.generate)
             (file := Path(scratch, readme.NAME)).write_text(text, encoding="utf-8")
-            side[readme.NAME] = checksum(str(file))
-        shutil.copytree(scratch, staging, dirs_exist_ok=True)
+            side[readme.NAME] = checksum(file)
+        shutil.copytree(scratch, staging, copy_function=os.replace, dirs_exist_ok=True)
     side = first.report.side_checksums | side
     report = dataclasses.replace(first.report, side_files=tuple(side), side_checksums=side)
     return [dataclasses.replace(first, report=report).with_notes(found), *others]
@@ -50,7 +49,7 @@ def _assets(folder: Path, request: ExportRequest, path: str) -> dict[str, str]:
     """Write the assets, and return their checksums by name."""
     write_assets(folder, request.module, request.run.data, request.settings, path)
     files = sorted(file for file in folder.rglob("*") if file.is_file())
-    return {file.relative_to(folder).as_posix(): checksum(str(file)) for file in files}
+    return {file.relative_to(folder).as_posix(): checksum(file) for file in files}
 
 
 def _has_own_readme(request: ExportRequest, path: str) -> bool:

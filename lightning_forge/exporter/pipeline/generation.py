@@ -6,7 +6,7 @@ import json
 import os
 
 from lightning_forge.common.compiled import uncompiled
-from lightning_forge.common.files import resolve
+from lightning_forge.common.files import checksum, resolve
 from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices, notes
@@ -20,7 +20,6 @@ from lightning_forge.exporter.model.reference import ReferenceModel
 from lightning_forge.exporter.model.targets import resolve_method
 from lightning_forge.exporter.pipeline import publishing
 from lightning_forge.exporter.pipeline.drafts import Draft
-from lightning_forge.exporter.pipeline.reporting import checksum
 from lightning_forge.exporter.pipeline.request import ExportRequest, Subject
 from lightning_forge.exporter.tracing.base import TraceRequest
 from lightning_forge.exporter.verification.checks import Check
@@ -122,9 +121,9 @@ def _describe(model: GenerativeModel, check: DecodingCheck) -> None:
     if model.has_encoder:
         decoded = next(iter(check.expected.values()))
         start = decoded.sequences[0, : -decoded.logits.shape[1]].tolist()
-        notes.note(f"The model's `generate` started the decoder with {start}, and stops at {model.token_ids('eos')}.")
+        notes.advise(f"The model's `generate` started the decoder with {start}, and stops at {model.token_ids('eos')}.")
     if rules := listing([f"`{name}`" for name in model.token_rules]):
-        notes.note(f"The model's `generate` applies {rules} to the logits, which the file leaves to its caller.")
+        notes.advise(f"The model's `generate` applies {rules} to the logits, which the file leaves to its caller.")
     if model.window is not None:
         notes.note(f"The cache keeps every token, also those that have left the sliding window of {model.window}.")
     if names := [f"`{name}`" for name in model.other_inputs]:

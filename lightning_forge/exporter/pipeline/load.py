@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from lightning_forge.common import trees
-from lightning_forge.common.files import PathLike, as_path, fetching
+from lightning_forge.common._torch import tree_map
+from lightning_forge.common.files import PathLike, as_path, checksum, fetching
 from lightning_forge.common.names import dtype_name, listing, suggest
-from lightning_forge.common.pytree import tree_map
 from lightning_forge.errors import ExportError, safe_cause, without_secrets
 from lightning_forge.exporter import devices, diagnostics
 from lightning_forge.exporter.formats.registry import format_of_file, import_format
 from lightning_forge.exporter.paths import existing_file
-from lightning_forge.exporter.pipeline.reporting import checksum, load_runtime
+from lightning_forge.exporter.pipeline.reporting import load_runtime
 from lightning_forge.exporter.report import ExportReport, TensorSpec
 from lightning_forge.exporter.runtimes.pytorch import TorchRuntime
 

@@ -1,13 +1,14 @@
 """Finding out before training whether the export after it will work."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import _torch, devices, diagnostics
+from lightning_forge.exporter.formats import aoti
 from lightning_forge.exporter.formats.registry import format_of, import_format
 from lightning_forge.exporter.inputs import axes
 from lightning_forge.exporter.inputs.axis_inference import AxisInference
@@ -15,6 +16,7 @@ from lightning_forge.exporter.inputs.examples import Examples
 from lightning_forge.exporter.model.memory import weight_bytes
 from lightning_forge.exporter.model.reference import ExampleError, ReferenceModel
 from lightning_forge.exporter.model.replica import Replica
+from lightning_forge.exporter.notes import Notes
 from lightning_forge.exporter.paths import output_paths
 from lightning_forge.exporter.pipeline import generation, publishing, resources
 from lightning_forge.exporter.pipeline.export import run_pipeline
@@ -32,17 +34,17 @@ class Preflight:
     """What a preflight left out, and the problems that it found and that training may cure.
 
     Attributes:
-        untraced: Why a model was not traced, and for each reason whether the export is likely to fail too.
+        untraced: Why a model was not traced. It is a warning if the export is likely to fail too.
     """
 
     skipped: tuple[str, ...] = ()
     mismatches: tuple[str, ...] = ()
-    untraced: Mapping[str, bool] = dataclasses.field(default_factory=dict)
+    untraced: Notes = dataclasses.field(default_factory=Notes)
 
     def __str__(self) -> str:
         outcome = "found a problem that training may cure" if self.mismatches else "passed"
-        outcome = "could not trace the model" if self.untraced else outcome + " in part" * bool(self.skipped)
-        plain = [reason for reason, is_warning in self.untraced.items() if not is_warning]
+        outcome = "could not trace the model" if self.untraced.texts else outcome + " in part" * bool(self.skipped)
+        plain = [reason for reason, is_warning in self.untraced.texts.items() if not is_warning]
         return "\n  ".join([f"the preflight {outcome}.", *self.skipped, *plain])
 
 
@@ -52,14 +54,16 @@ def check_packages(paths: Sequence[str], settings: ExportSettings) -> None:
         import_format(format_of(path, settings.format))
 
 
-def check_destination(paths: Sequence[str], settings: ExportSettings) -> None:
-    """Raise `ExportError` if a path cannot be written or a required GPU cannot be used."""
-    wanted = devices.DeviceRequest.choose(settings.device, nn.Module(), None)
+def check_destination(paths: Sequence[str], settings: ExportSettings, run_device: torch.device) -> None:
+    """Raise `ExportError` if a path cannot be written, a required GPU cannot be used, or a compiler is missing."""
+    wanted = devices.DeviceRequest.choose(settings.device, nn.Module(), run_device)
     for path in output_paths(paths, settings):
         publishing.check_writable_path(path)
         name = format_of(path, settings.format)
         if wanted.required and (problem := import_format(name).device_problem(wanted.device)):
             wanted.refuse_if_required(problem)
+        if name == "aoti":
+            aoti.check_compilers(wanted.device)
 
 
 def run_preflight(request: ExportRequest, recovery_folders: Sequence[str] = ()) -> Preflight:
@@ -76,7 +80,7 @@ def run_preflight(request: ExportRequest, recovery_folders: Sequence[str] = ()) 
     if not has_data or weight_bytes(module, settings.file_dtype) > LARGE_BYTES:
         reason = "The model is over 2 GB" if has_data else "The weights are sharded"
         if not (untraced := _trace_only(request)) or not has_data:
-            return Preflight((f"{reason}, so no file was written, loaded or compared.",), (), untraced)
+            return Preflight((f"{reason}, so no file was written, loaded or compared.",), (), Notes(untraced))
     return Preflight((), tuple(draft.problem for draft in run_pipeline(request, publish=False) if draft.problem))
 
 

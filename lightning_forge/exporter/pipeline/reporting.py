@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import importlib.metadata
 import os
 import platform
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from lightning_forge.common import trees
+from lightning_forge.common.files import checksum
 from lightning_forge.common.names import dtype_name
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices, diagnostics, notes
@@ -86,12 +86,6 @@ def describe_checks(
         eager_latency_ms=suite.eager_latency_ms,
         versions=versions,
     )
-
-
-def checksum(file: str) -> str:
-    """Return the SHA-256 of a local file."""
-    with open(file, "rb") as reader:
-        return hashlib.file_digest(reader, "sha256").hexdigest()
 
 
 def size_of(file: str, data: Iterable[str]) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from lightning_forge.common.arguments import float_dtype
-from lightning_forge.common.files import fetching
+from lightning_forge.common.files import checksum, fetching
 from lightning_forge.errors import ExportError, safe_cause
 from lightning_forge.exporter import devices, notes
 from lightning_forge.exporter.formats.base import FileInfo
@@ -64,8 +64,8 @@ def run_verify(request: ExportRequest) -> list[ExportReport]:
                 is_decided = file.report.quantization and (plan or result.decided >= {*file.outputs})
                 failures = (*(() if is_decided else file.report.failures), *result.failures)
                 found = of_all_files | own | of_check
-                facts = {"failures": failures, "metrics": dict(result.metrics), "notes": found.for_report()}
-                reports.append(dataclasses.replace(file.report, passed=not failures, **facts))  # type: ignore[arg-type]
+                facts = {"failures": failures, "metrics": dict(result.metrics), **found.for_report()}
+                reports.append(dataclasses.replace(file.report, passed=not failures, **facts))
                 said |= found
     said.issue_warnings()
     return reports
@@ -124,10 +124,10 @@ def _verify_quantized(runtime: Runtime, suite: TestSuite, tolerance: float | Non
 
 def _stored(path: str, file: str, declared: FileInfo) -> ExportReport:
     """The report beside the file if it describes these very bytes, or else one with only the facts about them."""
-    report, sha256 = ExportReport.beside(path), reporting.checksum(file)
+    report, sha256 = ExportReport.beside(path), checksum(file)
     if report is None or report.sha256 != sha256:
         report = ExportReport(path, False, "")
-    data = {name: reporting.checksum(os.path.join(os.path.dirname(file), name)) for name in declared.data}
+    data = {name: checksum(os.path.join(os.path.dirname(file), name)) for name in declared.data}
     size = reporting.size_of(file, data)
     report = dataclasses.replace(report, format=format_of_file(path, file))
     return dataclasses.replace(report, opset=declared.opset, size_bytes=size, sha256=sha256, external_data=data)

@@ -14,11 +14,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
-from lightning_forge.common.pytree import TreeSpec, tree_leaves, tree_map_only, tree_unflatten
+from lightning_forge.common._torch import TreeSpec, tree_leaves, tree_map_only, tree_unflatten
 from lightning_forge.exporter import _torch, devices, diagnostics
 from lightning_forge.exporter.model.interface import Interface, Tensors, copy_to
 from lightning_forge.exporter.runtimes.child import Remote
-from lightning_forge.exporter.tracing import jit
 
 
 @dataclasses.dataclass
@@ -33,7 +32,7 @@ class TorchRuntime:
 
     def run(self, interface: Interface, tensors: Tensors, dtype: torch.dtype) -> Tensors:
         """Return the outputs by name, on the CPU."""
-        result, self.seconds = self.model.timed(jit.positional(interface, copy_to(tensors, "cpu", dtype)))
+        result, self.seconds = self.model.timed(interface.positional(copy_to(tensors, "cpu", dtype)))
         return interface.outputs(result)
 
     def close(self) -> None:
@@ -85,8 +84,14 @@ def load_package(file: str, device: torch.device, *, in_child: bool = True) -> T
 def load_torchscript(file: str, device: torch.device, *, in_child: bool = True) -> TorchRuntime:
     """Load a TorchScript archive onto `device`, in this process."""
     _require(device)
-    call = functools.partial(jit.run, torch.jit.load(file, map_location=device))
+    call = functools.partial(run_torchscript, torch.jit.load(file, map_location=device))
     return TorchRuntime("TorchScript", device, _Model(call, device))
+
+
+def run_torchscript(module: Any, *arguments: Any) -> Any:
+    """Call a traced model without TorchScript's optimizer, which would profile and recompile for each shape."""
+    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        return module(*arguments)
 
 
 def _built_for(file: str) -> str:

@@ -22,6 +22,7 @@ from lightning_forge.exporter import diagnostics
 from lightning_forge.exporter.diagnostics import SourceLocation
 
 _DISPATCH_FILES = (torch.overrides.__file__, Tensor.__len__.__code__.co_filename)
+_TRACERS = ("lightning_forge.exporter.tracing", "lightning_forge.exporter.torchscript")
 _TRACING_TESTS = ("is_tracing()", "is_in_onnx_export()")
 
 
@@ -41,6 +42,26 @@ class PassingAssertions(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class FailingAssertion(TorchFunctionMode):
+    """Raises what the assertion at `line` would raise. `has_failed` says whether the model came to it."""
+
+    def __init__(self, line: str) -> None:
+        super().__init__()
+        self.line, self.has_failed = line, False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, bool) and SourceLocation.of(frame := calling_frame()).short == self.line:
+            name = _parse_file(frame.f_code.co_filename).errors.get(frame.f_lineno, "")
+            error = (frame.f_builtins | frame.f_globals).get(name)
+            kind = error if isinstance(error, type) and issubclass(error, Exception) else AssertionError
+            self.has_failed = True
+            raise kind.__new__(kind)
+        return result
+
+
 def calling_frame() -> types.FrameType:
     """From inside a torch function mode, return the frame that called the torch function."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
@@ -56,7 +77,7 @@ def passing_answer(frame: types.FrameType) -> bool | None:
     """If `frame` tests an `assert`, or an `if` that raises, and nothing catches it, return the answer that passes."""
     answer = _parse_file(frame.f_code.co_filename).answers.get(frame.f_lineno)
     callers = (caller for caller, _ in traceback.walk_stack(frame))
-    in_trace = itertools.takewhile(lambda caller: caller.f_globals.get("__package__") != __package__, callers)
+    in_trace = itertools.takewhile(lambda caller: caller.f_globals.get("__package__") not in _TRACERS, callers)
     return None if answer is None or may_be_caught(map(SourceLocation.of, in_trace)) else answer
 
 
@@ -79,10 +100,12 @@ class _Lines:
 
     Attributes:
         answers: For the test of each assertion, the truth value of a tensor that lets it pass.
+        errors: For the test of each `if` that raises, the name of the error.
         protected: Those under an `except` that does not end by raising, or under `contextlib.suppress`.
     """
 
     answers: dict[int, bool] = dataclasses.field(default_factory=dict)
+    errors: dict[int, str] = dataclasses.field(default_factory=dict)
     protected: set[int] = dataclasses.field(default_factory=set)
     off_while_tracing: set[int] = dataclasses.field(default_factory=set)
 
@@ -103,6 +126,9 @@ def _parse(source: str) -> _Lines:
             answer, *others = _answers(node.test, isinstance(node, ast.Assert))
             if answer is not None and not others:
                 lines.answers |= dict.fromkeys(_span(node.test), answer)
+            if isinstance(node, ast.If):
+                error = ast.unparse(node.body[0]).removeprefix("raise ").partition("(")[0]
+                lines.errors |= dict.fromkeys(_span(node.test), error)
         elif isinstance(node, ast.Try | ast.TryStar | ast.With) and _swallows(node):
             lines.protected.update(*map(_span, node.body))
         elif isinstance(node, ast.If) and isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And):

@@ -3,22 +3,28 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from lightning_forge.common import trees
+from lightning_forge.common.randomness import rewound
 from lightning_forge.exporter import _torch, devices, diagnostics, notes
 from lightning_forge.exporter.inputs.axes import DynamicAxes
 from lightning_forge.exporter.model import precision
-from lightning_forge.exporter.model.interface import Interface, Tensors
+from lightning_forge.exporter.model.interface import Interface, Tensors, copy_to
 from lightning_forge.exporter.model.replica import Replica
 from lightning_forge.exporter.model.targets import OWN_FUNCTION
 from lightning_forge.exporter.settings import ExportSettings
 from lightning_forge.exporter.swaps import Swap, merged_adapters, portable_layers
 from lightning_forge.exporter.tracing import workarounds
+from lightning_forge.exporter.tracing.assertions import FailingAssertion
 from lightning_forge.exporter.tracing.constraints import ShapeConstraint
+from lightning_forge.exporter.tracing.errors import ValueBranchError
+
+if TYPE_CHECKING:
+    from onnxscript import ir
 
 SIZE_ADVICE = "Write that line with tensor operations that work for any size, or fix the axis with `dynamic=`."
 
@@ -92,6 +98,20 @@ class Traced:
 
 
 @dataclasses.dataclass(frozen=True)
+class OnnxProgram:
+    """A model whose inputs and outputs are in the order of the interface's, but not named yet.
+
+    Attributes:
+        outputs: The names that the outputs are to have.
+        conditions: From the TorchScript-based exporter: for each condition on sizes, the boolean that says if it holds.
+    """
+
+    model: "ir.Model"
+    outputs: Sequence[str]
+    conditions: "dict[str, ir.Value] | None" = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Tracer:
     """One way to trace a model.
 
@@ -104,7 +124,23 @@ class Tracer:
     trace: Callable[[TraceRequest], Traced]
 
 
-def note_skipped_assertions(lines: set[str]) -> None:
-    """Name the assertions that a trace does not hold, if there are any."""
+def check_skipped_assertions(request: TraceRequest, lines: set[str]) -> None:
+    """Name the assertions that a trace does not hold. Raises if the model goes on after one has failed."""
+    for line in sorted(lines):
+        if not request.fake and _survives_failing(request, line):
+            raise ValueBranchError(
+                f"{request.interface.target} cannot be traced at {line}: Python code depends on a tensor's values "
+                "there, since the model catches the error and goes on. Use `torch.where` or `torch.cond`."
+            )
     if lines:
         notes.note(f"The file leaves out the assertions on values at {', '.join(sorted(lines))}.")
+
+
+def _survives_failing(request: TraceRequest, line: str) -> bool:
+    tensors, failing = copy_to(request.tensors, devices.CPU, request.settings.file_dtype), FailingAssertion(line)
+    with request.portable(devices.CPU) as (model, _), contextlib.suppress(Exception), rewound():
+        owner = model.get_submodule(request.interface.target.owner_name)
+        with torch.no_grad(), devices.OnDevice(devices.CPU), failing:
+            request.interface.invoke(owner, tensors)
+        return failing.has_failed
+    return False

@@ -1,6 +1,8 @@
 """Packed sequences for `torch.export`, which cannot trace them: their layout depends on the lengths' values.
 
 While tracing, a sequence stays padded and carries its lengths, and recurrent layers give the padding no effect.
+
+Workaround for torch>=2.11 (packed_sequence): https://github.com/pytorch/pytorch/issues/171978
 """
 
 import contextlib

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_forge.common import trees
-from lightning_forge.common.pytree import tree_flatten, tree_leaves, tree_unflatten
+from lightning_forge.common._torch import tree_flatten, tree_leaves, tree_unflatten
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices
 from lightning_forge.exporter.calls import Call

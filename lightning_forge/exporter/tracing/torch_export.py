@@ -15,7 +15,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.graph_signature import InputKind
 
 from lightning_forge.common import trees
-from lightning_forge.common.pytree import tree_unflatten
+from lightning_forge.common._torch import tree_unflatten
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import _torch, devices, diagnostics
 from lightning_forge.exporter.diagnostics import SourceLocation
@@ -28,7 +28,7 @@ from lightning_forge.exporter.tracing.base import (
     Traced,
     Tracer,
     TraceRequest,
-    note_skipped_assertions,
+    check_skipped_assertions,
 )
 from lightning_forge.exporter.tracing.constraints import ShapeConstraint
 from lightning_forge.exporter.tracing.errors import NeedsWeightsError, ValueBranchError
@@ -126,7 +126,7 @@ def _trace(export: Callable[[TraceRequest], Program], request: TraceRequest) -> 
         except Exception as error:
             raise _untraceable(request, error) from error
         _make_portable(program.exported)
-        note_skipped_assertions(program.skipped)
+        check_skipped_assertions(request, program.skipped)
         return Traced(request, program, program.constraints(), program.swaps)
 
 
@@ -217,6 +217,8 @@ def _make_portable(program: ExportedProgram) -> None:
 
     The regions of `torch.autocast("cuda")` are switched off. And a trace drops a `contiguous` that does nothing, but
     another kernel of attention has other strides, so a `view` after it becomes a `reshape`.
+
+    Workaround for torch>=2.11 (view_after_attention)
     """
     for module in graphs_of(program):
         for node in module.graph.nodes:

@@ -14,9 +14,11 @@ from torch.ao.quantization import FakeQuantize, FusedMovingAvgObsFakeQuantize
 from torch.overrides import TorchFunctionMode
 
 from lightning_forge.common import edits
-from lightning_forge.common.pytree import tree_leaves, tree_map_only
+from lightning_forge.common._torch import tree_leaves, tree_map_only, without_modes
 from lightning_forge.exporter import _torch, diagnostics
 from lightning_forge.exporter.tracing.errors import NeedsWeightsError
+
+aten = torch.ops.aten
 
 _TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _READS = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "is_nonzero", "equal", "allclose")
@@ -39,7 +41,10 @@ def model_namespaces(module: nn.Module) -> list[dict[str, Any]]:
 
 
 def symbolic_builtins(module: nn.Module, *names: str) -> contextlib.AbstractContextManager[None]:
-    """Shadow "len" or "int" in the model's source files. Python's own can return nothing but a plain number."""
+    """Shadow "len" or "int" in the model's source files. Python's own can return nothing but a plain number.
+
+    Workaround for torch>=2.11 (builtin_len)
+    """
     replacements: Mapping[str, Any] = {"len": _len, "int": _Int}
     namespaces = model_namespaces(module)
     return edits.applied(
@@ -70,7 +75,10 @@ class _Int(int, metaclass=_LikeInt):
 
 
 class SymbolicOperators(TorchFunctionMode):
-    """Replaces two functions that need a size as a plain number with equivalents that do not."""
+    """Replaces two functions that need a size as a plain number with equivalents that do not.
+
+    Workaround for torch>=2.11 (istft_length)
+    """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -81,7 +89,7 @@ class SymbolicOperators(TorchFunctionMode):
         if func is nn.functional.batch_norm and not kwargs["training"]:  # to test whether the input is empty
             x, mean, variance = args
             options = (kwargs["weight"], kwargs["bias"], mean, variance, kwargs["momentum"], kwargs["eps"])
-            return torch.ops.aten._native_batch_norm_legit_no_training(x, *options)[0]
+            return aten._native_batch_norm_legit_no_training(x, *options)[0]
         return func(*args, **kwargs)
 
 
@@ -89,6 +97,8 @@ class KnownValues(TorchFunctionMode):
     """Lets Python read what follows from the model's own tensors alone, which is the same for all inputs.
 
     A trace has fake tensors in their place. Each is followed with a function that would compute its real value.
+
+    Workaround for torch>=2.11 (branch_on_buffer)
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -126,7 +136,7 @@ class KnownValues(TorchFunctionMode):
             return func(*real_args, **real_kwargs)
 
         if name in _READS:
-            with _torch.untraced():
+            with without_modes():
                 return compute()
         if isinstance(result := func(*args, **kwargs), Tensor) and id(result) not in known:
             self._follow(result, compute)
@@ -149,7 +159,10 @@ class KnownValues(TorchFunctionMode):
 
 
 def frozen_fake_quantizers(module: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """Make each fake quantizer whose observer is off a plain quantization, where it would branch on its buffers."""
+    """Make each fake quantizer whose observer is off a plain quantization, where it would branch on its buffers.
+
+    Workaround for torch>=2.11 (fake_quantizer)
+    """
     stock = (FakeQuantize.forward, FusedMovingAvgObsFakeQuantize.forward)
     layers: list[Any] = [layer for layer in module.modules() if type(layer).forward in stock]
     frozen = [layer for layer in layers if not layer.observer_enabled[0]]

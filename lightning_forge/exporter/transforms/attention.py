@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from onnxscript import ir
 
-from lightning_forge.exporter.transforms.graph import ancestors, attribute, constant, operands, scalar, sizes
+from lightning_forge.exporter.onnx_graph import ancestors, attribute, constant, operands, scalar, sizes
 
 SWAP_HEADS = (0, 2, 1, 3)
 # The tests of a decoder are longer than this, so they show a window that is not.

@@ -9,6 +9,7 @@ from onnxscript import ir, rewriter
 from onnxscript.rewriter.ort_fusions import skip_normalization
 
 from lightning_forge.exporter.formats.onnx import storage
+from lightning_forge.exporter.onnx_graph import MICROSOFT, Editor, attribute, constant, operands, scalar, sizes
 from lightning_forge.exporter.transforms.attention import (
     SWAP_HEADS,
     Attention,
@@ -16,7 +17,6 @@ from lightning_forge.exporter.transforms.attention import (
     find_attention,
     match_rotation,
 )
-from lightning_forge.exporter.transforms.graph import MICROSOFT, Editor, attribute, constant, operands, scalar, sizes
 
 # What attention becomes. The first two write a decoder's cache in place. "packed" also keeps padding out of the cache,
 # and so needs no mask, which flash attention could not take.

@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 from onnxscript import ir
 
-from lightning_forge.exporter.transforms.graph import Array, ancestors, attribute, constant, operands, sizes
+from lightning_forge.exporter.onnx_graph import Array, ancestors, attribute, constant, operands, sizes
 
 Feed = Mapping[str, Array]
 # "stack" is a product with several matrices at once. Of an "other", only the storage can be made smaller.

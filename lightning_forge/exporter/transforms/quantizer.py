@@ -13,8 +13,8 @@ import numpy as np
 from onnxscript import ir
 
 from lightning_forge.exporter.formats.onnx import storage
+from lightning_forge.exporter.onnx_graph import MICROSOFT, Array, Editor, constant
 from lightning_forge.exporter.transforms import layers, rounding
-from lightning_forge.exporter.transforms.graph import MICROSOFT, Array, Editor, constant
 from lightning_forge.exporter.transforms.layers import Activations, Feed, Layer
 
 Form = Literal["int8, static", "int8, dynamic", "int8, blocks", "int4, blocks"]

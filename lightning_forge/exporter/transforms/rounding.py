@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lightning_forge.exporter.transforms.graph import Array
+from lightning_forge.exporter.onnx_graph import Array
 
 BLOCK = 32
 # With all 8 bits, x86 CPUs without VNNI saturate in a product of whole rows, so the result would depend on the server.

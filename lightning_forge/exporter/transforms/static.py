@@ -11,8 +11,8 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 from onnxscript import ir
 
+from lightning_forge.exporter.onnx_graph import ancestors
 from lightning_forge.exporter.transforms import rounding
-from lightning_forge.exporter.transforms.graph import ancestors
 from lightning_forge.exporter.transforms.layers import Feed, Layer, run_with
 
 # With these in int8 too, activations stay in int8 from one convolution to the next.

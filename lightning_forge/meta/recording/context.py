@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_forge.common._torch import CAN_SET_DATA
 from lightning_forge.common.names import function_name
 from lightning_forge.errors import ForgeWarning, MaterializeError
 from lightning_forge.meta import _torch
@@ -29,7 +30,7 @@ from lightning_forge.meta.recording.storage import (
     tracked,
 )
 from lightning_forge.meta.replay.executor import ValueCache, settle_generators
-from lightning_forge.meta.rng import tracking
+from lightning_forge.meta.rng import mt19937, tracking
 
 # What needs no data, besides reading a property.
 _METADATA = frozenset(
@@ -44,7 +45,7 @@ _METADATA = frozenset(
 _RECORDED = frozenset(
     {
         *("data.get", "data.set", "detach", "T.get", "mT.get", "H.get", "mH.get", "real.get", "imag.get", "to", "cpu"),
-        *("cuda", "type", "float", "double", "half", "bfloat16", "__deepcopy__", "_has_compatible_shallow_copy_type"),
+        *("cuda", "type", "float", "double", "half", "bfloat16", "__deepcopy__", CAN_SET_DATA),
         "copy_",
     }
 )
@@ -116,6 +117,12 @@ def recording() -> Iterator[OpRecorder]:
     if outer is not None and not outer.paused:
         yield outer
         return
+    with _torch.plain_torch():
+        if not mt19937.has_known_layout():
+            raise MaterializeError(
+                f"`meta_init()` cannot follow the random generator of torch {torch.__version__}. Upgrade "
+                "lightning-forge, or build the model without it."
+            )
     recorder = _thread.recorder = OpRecorder()
     try:
         with contextlib.ExitStack() as exits, recorder, DeferredFunctionMode(recorder, exits):
@@ -213,9 +220,9 @@ def _is_meta(tensor: Tensor) -> bool:
     """True, but not to those of torch's functions that would then skip their work, or warn that they do."""
     frame = _torch.asking_frame()
     if frame and frame.f_globals["__name__"] == "torch.nn.init":
-        _materialize_unreached(frame.f_code.co_name.removeprefix("_no_grad_"), [tensor])
+        _materialize_unreached(frame.f_code.co_name.removeprefix(_torch.INITIALIZER_PREFIX), [tensor])
         return False
-    return not (frame and frame.f_code.co_name == "_load_from_state_dict")
+    return not (frame and frame.f_code.co_name == _torch.LOADING_STEP)
 
 
 def _materialize(tensor: Tensor) -> None:

@@ -12,12 +12,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_forge.common import trees
+from lightning_forge.common._torch import RUNNERS
 from lightning_forge.common.names import child_name
 from lightning_forge.meta import _torch
 from lightning_forge.meta.recording.storage import deferred_storages
 
 _MAX_DEPTH = 12
-_BOOKKEEPING = ("_parameters", "_buffers", "_modules", "_trainer", "_fabric")  # a runner leads to the data sets
+_BOOKKEEPING = ("_parameters", "_buffers", "_modules", *RUNNERS)  # a runner leads to the data sets
 _OPAQUE: tuple[Any, ...] = (logging.Logger, *weakref.ProxyTypes)
 _COLLECTIONS: tuple[Any, ...] = (dict, list, tuple, set, frozenset, collections.deque)
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})

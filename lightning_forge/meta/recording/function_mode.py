@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_forge.common._torch import CAN_SET_DATA
 from lightning_forge.common.names import function_name
 from lightning_forge.errors import MaterializeError
 from lightning_forge.meta import _torch
@@ -62,7 +63,7 @@ class DeferredFunctionMode(TorchFunctionMode):
             "is_meta.get": self._is_meta,
             "data.set": self._set_data,
             "__deepcopy__": self._deepcopy,
-            "_has_compatible_shallow_copy_type": self._can_set_data,
+            CAN_SET_DATA: self._can_set_data,
             "type": self._type,
             "grad_fn.get": self._grad_fn,
             **dict.fromkeys(("view_as", "expand_as"), self._view_as),

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.hooks import unserializable_hook
 
+from lightning_forge.common._torch import EXTRA_STATE
 from lightning_forge.common.checkpoints import WeightSource
 from lightning_forge.errors import MaterializeError
 from lightning_forge.meta import _torch
@@ -124,7 +125,7 @@ def new_deferred(version: Version, layout: TensorLayout) -> Tensor:
 
 def checkpoint_tensor(source: WeightSource, key: str) -> Tensor:
     """A deferred tensor that is read from a checkpoint. Extra state goes to a module's code, so it is read now."""
-    if key.endswith("_extra_state") or not source.shapes[key].numel():
+    if key.endswith(EXTRA_STATE) or not source.shapes[key].numel():
         return source.read(key)
     version = Version(CheckpointNode(source, key))
     return new_deferred(version, version.output.layout)

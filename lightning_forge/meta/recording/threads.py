@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_forge.common._torch import write_count
 from lightning_forge.common.names import function_name
 from lightning_forge.meta import _torch
 from lightning_forge.meta.recording.deferred_tensor import is_guarded
@@ -25,7 +26,7 @@ _recorders: list[int] = []
 def note_writes(deferred: DeferredStorage) -> None:
     """Remember how often the tensors of a storage have been written, all of it recorded."""
     if deferred.writes is not None:
-        deferred.writes = deferred.version, {id(tensor): _torch.write_count(tensor) for tensor in deferred.tensors()}
+        deferred.writes = deferred.version, {id(tensor): write_count(tensor) for tensor in deferred.tensors()}
         deferred.most_writes, deferred.left_at = max([deferred.most_writes, *deferred.writes[1].values()]), None
 
 
@@ -39,7 +40,7 @@ def check_writes(deferred: DeferredStorage) -> None:
     version, counts = deferred.writes or (None, {})
     if version is deferred.version:
         for tensor in deferred.tensors():
-            deferred.has_lost_write |= _torch.write_count(tensor) > counts.get(id(tensor), sys.maxsize)
+            deferred.has_lost_write |= write_count(tensor) > counts.get(id(tensor), sys.maxsize)
 
 
 def end_counting(deferred: DeferredStorage) -> None:
@@ -53,7 +54,7 @@ def end_counting(deferred: DeferredStorage) -> None:
 
 def has_lost_write(tensor: Tensor) -> bool:
     """Whether another thread has written to a deferred tensor, or anything has while it had no guard."""
-    count = 0 if is_guarded(tensor) else _torch.write_count(tensor)
+    count = 0 if is_guarded(tensor) else write_count(tensor)
     return any(
         each.has_lost_write or (each.left_at is each.version and count > each.most_writes)
         for each in deferred_storages(tensor)

@@ -13,6 +13,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from lightning_forge.meta._torch import STATE_HEAD, STATE_TAIL
+
 Words = npt.NDArray[np.uint32]
 
 _WORDS = 624
@@ -31,16 +33,24 @@ _TERMS = (
 )
 _SHORTEST_JUMP = 12  # below 624 * 2**12 words, stepping is quicker
 
-# The start of what `Generator.get_state` returns on the CPU. Cached normal samples follow.
-_HEAD = np.dtype([("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", _WORDS)])
-# Its end is a cached float32 normal sample. torch's kernels draw single samples in float64, and leave this one alone.
-_TAIL = np.dtype([("sample", "f4"), ("is_valid", "u4")])
+
+@functools.cache
+def has_known_layout() -> bool:
+    """Whether the state of torch's generator holds what this file reads and writes."""
+    generator = torch.Generator().manual_seed(7)
+    try:
+        generator.set_state(start := tagged(generator.get_state(), 0.5))
+        torch.empty(_WORDS + 1, dtype=torch.int32, device="cpu").random_(7, generator=generator)
+        end = generator.get_state()
+        return torch.equal(end, advanced(start, _WORDS + 1)) and tag_of(end) == 0.5
+    except (RuntimeError, ValueError):
+        return False
 
 
 def advanced(state: Tensor, count: int) -> Tensor:
     """Return the generator state that follows `state` after `count` 32-bit draws."""
     result = state.numpy().copy()
-    head = result[: _HEAD.itemsize].view(_HEAD)
+    head = result[: STATE_HEAD.itemsize].view(STATE_HEAD)
     if count:
         words, place = head["words"][0].astype(np.uint32), _WORDS + 1 - int(head["left"][0])
         # A jump leaves the unused bits of the first word undefined, so the last block is always stepped.
@@ -55,14 +65,14 @@ def advanced(state: Tensor, count: int) -> Tensor:
 
 def words_used(state: Tensor) -> int:
     """How many words of its current block a generator in `state` has used."""
-    return int(state.numpy()[: _HEAD.itemsize].view(_HEAD)["next"][0])
+    return int(state.numpy()[: STATE_HEAD.itemsize].view(STATE_HEAD)["next"][0])
 
 
 def scrambled(state: Tensor, key: bytes) -> Tensor:
     """Return a state that depends on all of `key`, with the `initial_seed` of `state`. `manual_seed` uses 32 bits."""
     result = np.zeros_like(state.numpy())
-    head = result[: _HEAD.itemsize].view(_HEAD)
-    head["seed"] = state.numpy()[: _HEAD.itemsize].view(_HEAD)["seed"]
+    head = result[: STATE_HEAD.itemsize].view(STATE_HEAD)
+    head["seed"] = state.numpy()[: STATE_HEAD.itemsize].view(STATE_HEAD)["seed"]
     head["left"] = head["seeded"] = 1
     head["words"] = np.frombuffer(hashlib.shake_128(key).digest(4 * _WORDS), dtype="<u4")
     return torch.from_numpy(result)
@@ -70,14 +80,14 @@ def scrambled(state: Tensor, key: bytes) -> Tensor:
 
 def tag_of(state: Tensor) -> float | None:
     """The tag that `tagged` gave to `state`, or to the state that it has come from by drawing."""
-    tail = state.numpy()[-_TAIL.itemsize :].view(_TAIL)[0]
+    tail = state.numpy()[-STATE_TAIL.itemsize :].view(STATE_TAIL)[0]
     return float(tail["sample"]) if tail["is_valid"] else None
 
 
 def tagged(state: Tensor, tag: float | None) -> Tensor:
     """Return `state` with a tag that stays through draws, and goes when the generator is seeded."""
     result = state.clone()
-    result.numpy()[-_TAIL.itemsize :].view(_TAIL)[0] = (tag or 0.0, tag is not None)
+    result.numpy()[-STATE_TAIL.itemsize :].view(STATE_TAIL)[0] = (tag or 0.0, tag is not None)
     return result
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
+from lightning_forge.common._torch import FSDP_CHILD
 from lightning_forge.common.edits import applied
 from lightning_forge.strategies import _torch
 from lightning_forge.strategies.flat import guard
@@ -40,10 +41,8 @@ class UnitWatch:
                 parameter = getattr(owner, name, None)
                 slots.append((owner, name, parameter if id(parameter) in names else None))
                 if isinstance(parameter, Tensor) and id(parameter) in names:
-                    self._guard(
-                        unit, names[id(parameter)].replace("_fsdp_wrapped_module.", ""), parameter, shape, stack
-                    )
-            label = unit_name.replace("_fsdp_wrapped_module.", "")
+                    self._guard(unit, names[id(parameter)].replace(f"{FSDP_CHILD}.", ""), parameter, shape, stack)
+            label = unit_name.replace(f"{FSDP_CHILD}.", "")
             stack.enter_context(
                 unit.module.register_forward_pre_hook(functools.partial(self._enter, slots), prepend=True)
             )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_forge.common import pytree
+from lightning_forge.common._torch import tree_leaves
 from lightning_forge.common.names import function_name
 from lightning_forge.errors import StrategyError
 from lightning_forge.strategies import _torch, operations
@@ -58,7 +58,7 @@ class _Guarded:
             return NotImplemented
         name, kwargs = function_name(function), kwargs or {}
         if name in operations.BACKWARD:
-            tensor = next(each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, _Guarded))
+            tensor = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, _Guarded))
             raise _refusal(tensor, "a gradient cannot be taken with respect to `{}`")
         with _torch.without_subclasses():
             if name in operations.AUTOGRAD or not _is_users(sys._getframe(1)):
@@ -130,7 +130,7 @@ def _is_plumbing(module: str) -> bool:
 
 
 def _checked(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    tensors = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     guarded = [each for each in tensors if isinstance(each, _Guarded)]
     rule = _rule(guarded[0])
     if name in _SHAPE and not rule.can_read():
@@ -147,11 +147,11 @@ def _checked(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any
     if operations.is_metadata(name) or name == "grad.set" or (lends_type and name.startswith(("new_", "to", "type"))):
         return function(*args, **kwargs)
     writes = operations.is_in_place(name) or name in ("__setitem__", "data.set")
-    is_alone = args and len(tensors) == len(pytree.tree_leaves(args[0]))  # two weights are cut up differently
+    is_alone = args and len(tensors) == len(tree_leaves(args[0]))  # two weights are cut up differently
     if writes and rule.is_piece and is_alone and operations.is_elementwise(name):
         function(*args, **kwargs)
         return args[0]
-    for target in pytree.tree_leaves(args[:1] or kwargs) if writes else ():
+    for target in tree_leaves(args[:1] or kwargs) if writes else ():
         if isinstance(target, _Guarded) and not _rule(target).can_write():
             raise _refusal(target, f"what `{name}` writes to `{{}}` would be lost or misplaced")
     for tensor in guarded:

@@ -17,6 +17,7 @@ from lightning_forge.strategies.flat import guard
 from lightning_forge.strategies.flat.strategy import checksum
 
 _ENGINE = "DeepSpeed's ZeRO"
+_MASTER_COPY = "_hp_mapping"
 
 
 class ZeroWatch:
@@ -30,6 +31,9 @@ class ZeroWatch:
         self._used: set[str] = set()
         self._used_before: set[str] | None = None
         self._sums: Tensor | None = None
+        is_linked = any(hasattr(each, _MASTER_COPY) for each in self._whole.values())
+        if engine.zero_optimization_stage() in (1, 2) and not is_linked:
+            raise guard.refusal(_ENGINE, "this version does not show where a weight's master copy is")
         for name, parameter in self._trained.items():
             stack.enter_context(parameter.register_hook(functools.partial(self._note_use, name)))
         stack.callback(self.allow_gradients)
@@ -88,7 +92,7 @@ class ZeroWatch:
             return
         changes = (self._sums != checksum(list(self._whole.values()))).tolist()
         for parameter in itertools.compress(self._whole.values(), changes):
-            if (mapping := getattr(parameter, "_hp_mapping", None)) is not None:
+            if (mapping := getattr(parameter, _MASTER_COPY, None)) is not None:
                 place, master = mapping.lp_fragment_address, mapping.hp_fragment
                 written = parameter.flatten().narrow(0, place.start, place.numel).to(master.device)
                 master.copy_(torch.where(written == master.to(written.dtype), master, written))

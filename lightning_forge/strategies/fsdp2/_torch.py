@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.utils import _apply_to_tensors
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from lightning_forge.common.edits import require
 from lightning_forge.strategies._torch import allow_foreach, is_in_backward, untraced, without_subclasses
 
 __all__ = ["allow_foreach", "is_in_backward", "untraced", "without_subclasses"]
@@ -32,11 +33,6 @@ DTENSOR_ATTRIBUTES = frozenset(
         *("__create_write_items__", "__create_chunk_list__", "__get_tensor_shard__"),
     }
 )
-
-
-def version(tensor: Tensor) -> int:
-    """How often a tensor has been written in place, where that is counted."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -93,6 +89,7 @@ class Root:
         self._state = module._get_fsdp_state()
         self._state._lazy_init()
         self._shared = self._state._state_ctx
+        require(self._shared, "post_backward_final_callback_queued", "iter_forward_root", "post_optim_event")
         stock = self._state._root_post_backward_final_callback
         for state in self._shared.all_states:
             state._root_post_backward_final_callback = lambda: around(stock)
@@ -120,6 +117,7 @@ class Slot:
     """One parameter of a `Group` (fsdp/_fully_shard/_fsdp_param.py)."""
 
     def __init__(self, inner: Any) -> None:
+        require(inner, "unsharded_accumulated_grad")
         self._inner = inner
 
     @property
@@ -154,6 +152,7 @@ class Slot:
         inner.init_all_gather_outputs([size], [self.dtype], ranks, inner.device)
         data: Tensor = inner.all_gather_outputs[0].as_strided(inner._orig_size, inner._contiguous_orig_stride).data
         inner._unsharded_param = parameter
+        require(inner, "unsharded_param")  # the property that reads it
         inner.free_unsharded_param()
         return data
 
@@ -178,7 +177,10 @@ class Group:
         (self._group,) = _groups(self._state)
         self._stock: Any = type(self._group)
         self.slots = [Slot(inner) for inner in self._group.fsdp_params]
-        for name in ("pre_forward", "post_forward", "unshard", "reshard", "post_backward"):
+        overridden = ("pre_forward", "post_forward", "unshard", "reshard", "post_backward")
+        require(self._group, *overridden, "_training_state")
+        require(self._state, "_register_pre_backward_hook", "_training_state")
+        for name in overridden:
             setattr(self._group, name, getattr(self, name))
         self._state._register_pre_backward_hook = self.watch_outputs
 

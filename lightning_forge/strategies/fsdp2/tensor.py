@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from lightning_forge.common import pytree
+from lightning_forge.common._torch import CAN_SET_DATA, tree_leaves, tree_map_only
 from lightning_forge.common.names import function_name
 from lightning_forge.errors import StrategyError
 from lightning_forge.meta import local_index
@@ -80,7 +80,7 @@ class _ActsWhole:
     @_torch.untraced
     def __torch_function__(cls, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _stand_ins:
-            args, kwargs = pytree.tree_map_only(_ActsWhole, _stand_in, (args, kwargs or {}))
+            args, kwargs = tree_map_only(_ActsWhole, _stand_in, (args, kwargs or {}))
             return function(*args, **kwargs)
         with _torch.without_subclasses():
             return _call(function, args, kwargs or {})
@@ -339,12 +339,12 @@ def _call(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
             return function(_dtensor(first), *args[1:], **kwargs)
         if name in operations.CONVERSIONS:
             sample = _shard(first).new_empty(0)
-            others = pytree.tree_map_only(_Sharded, _shaped, args[1:])
+            others = tree_map_only(_Sharded, _shaped, args[1:])
             if isinstance(converted := function(sample, *others, **kwargs), str) or converted is sample:
                 return first if converted is sample else converted
             if converted.device != sample.device:
                 return _on_whole(name, function, args, kwargs)
-    tensors = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     result = NotImplemented
     if name == "equal" and (answer := _equal(*tensors)) is not None:
         return answer
@@ -402,7 +402,7 @@ _ACCESSORS: dict[str, Function] = {
     "data.get": _alias,
     "detach": _alias,
     "data.set": _set_data,
-    "_has_compatible_shallow_copy_type": _can_take,
+    CAN_SET_DATA: _can_take,
     "grad.get": _get_gradient,
     "grad.set": _set_gradient,
     "__delete__": _set_gradient,
@@ -529,12 +529,12 @@ def _on_whole(name: str, function: Function, args: Any, kwargs: dict[str, Any]) 
                 return view
         return result
 
-    args, kwargs = pytree.tree_map_only(_ActsWhole, whole, (args, kwargs))
+    args, kwargs = tree_map_only(_ActsWhole, whole, (args, kwargs))
     with _torch.with_subclasses():
         result = function(*args, **kwargs)
     for _, gathered, _ in copies.values():
         gathered.write_back()
-    return result if isinstance(result, torch.Size) else pytree.tree_map_only(Tensor, watched, result)
+    return result if isinstance(result, torch.Size) else tree_map_only(Tensor, watched, result)
 
 
 def _differentiate(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -544,7 +544,7 @@ def _differentiate(function: Function, args: Any, kwargs: dict[str, Any]) -> Any
         return _unwatched(tensor) if isinstance(tensor, _GatheredView) else get_gradient_edge(tensor)
 
     wants_zeros = kwargs.pop("materialize_grads", False)
-    edges, options = pytree.tree_map_only(_ActsWhole, edge, (args, kwargs))
+    edges, options = tree_map_only(_ActsWhole, edge, (args, kwargs))
     with _torch.with_subclasses():
         gradients = function(*edges, **options)
         if not wants_zeros:

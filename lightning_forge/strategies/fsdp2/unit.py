@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_forge.common import trees
+from lightning_forge.common._torch import write_count
 from lightning_forge.strategies.fsdp2 import _torch, tensor
 from lightning_forge.strategies.ranks.lockstep import Event, Kind, Lockstep
 
@@ -179,7 +180,7 @@ class Unit(_torch.Group):
 
     def _current_versions(self) -> list[int]:
         with _torch.without_subclasses():
-            return [0 if each.slot.gathered is None else _torch.version(each.slot.gathered) for each in self.weights]
+            return [0 if each.slot.gathered is None else write_count(each.slot.gathered) for each in self.weights]
 
     def watch_outputs(self, output: Any) -> Any:
         # Writing to a view, as `ReLU(inplace=True)` does after a `Linear`, drops its hooks but not those of its base.

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from lightning_forge.strategies import _lightning, _torch
+from lightning_forge.common._torch import without_modes
+from lightning_forge.strategies import _lightning
 
 _postponed: list[int] = []
 _interruptible = threading.Event()
@@ -28,7 +29,7 @@ class Preempted(BaseException):
 def _untraced(handler: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(handler, updated=())
     def run(number: int, frame: object) -> None:
-        with _torch.without_modes():
+        with without_modes():
             handler(number, frame)
 
     untraced: Callable[..., Any] = torch.compiler.disable(run)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_forge import Export
-from lightning_forge.common.pytree import tree_leaves
+from lightning_forge.common._torch import tree_leaves
 from tests.callbacks.export_models import Wrapper, run_onnx, token_loader
 from tests.helpers import make_trainer
 

@@ -9,7 +9,7 @@ import torch
 from onnxscript import ir
 from torch import Tensor, nn
 
-from lightning_forge.common.pytree import tree_flatten, tree_leaves, tree_unflatten
+from lightning_forge.common._torch import tree_flatten, tree_leaves, tree_unflatten
 from lightning_forge.exporter import diagnostics
 from lightning_forge.exporter.formats.onnx import optimizer, translation
 

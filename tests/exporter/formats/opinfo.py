@@ -16,7 +16,7 @@ import torch
 import torch._export.utils
 from torch.testing._internal.common_methods_invocations import op_db
 
-from lightning_forge.common.pytree import tree_leaves
+from lightning_forge.common._torch import tree_leaves
 from tests.exporter.formats.operators import Call, outcomes
 
 SAMPLES = {torch.float32: 4, torch.int64: 2}

@@ -6,14 +6,20 @@ import pytest
 import torch
 import torch._inductor
 
-from lightning_forge import ExportError, export_model, load_export, verify_export
+from lightning_forge import Export, ExportError, export_model, load_export, verify_export
+from lightning_forge.common import toolchain
+from tests.callbacks.export_models import Classifier, loader
 from tests.exporter.models import mlp, module_of, rows
+from tests.helpers import make_trainer
 
 
 @pytest.mark.slow
 @pytest.mark.inductor
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.real_gpu)])
 def test_a_package_is_verified_and_checks_its_constraints(device):
+    if problem := toolchain.aoti_problem(torch.device(device)):
+        pytest.skip(problem)
+
     def forward(self, x, *, shift):
         return {"y": (self.net(x) + shift).tanh() * (2 if x.shape[0] < 5000 else 3)}
 
@@ -81,3 +87,19 @@ def test_the_format_must_be_known_and_fit_a_path():
         export_model(mlp(), "m.pt2", rows(), format="aot")
     with pytest.raises(ValueError, match=r"needs a path that ends in \.pt2"):
         export_model(mlp(), "m.onnx", rows(), format="aoti")
+
+
+def test_a_missing_compiler_is_found_when_the_fit_starts():
+    trainer = make_trainer(Export("m.pt2", format="aoti"))
+    trainer.callbacks[0].on_train_start = lambda *args: pytest.fail("it trains")
+    no_compiler = torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)})
+    with no_compiler, pytest.raises(ExportError, match=r"needs a C\+\+ compiler"):
+        trainer.fit(Classifier(), loader())
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_a_gpu_needs_the_cuda_toolkit(monkeypatch, tmp_path, is_installed):
+    monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", str(tmp_path) if is_installed else None)
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    monkeypatch.setattr("lightning_forge.common._torch.has_triton", lambda: True)
+    assert ("CUDA_HOME" in str(toolchain.aoti_problem(torch.device("cuda")))) != is_installed

@@ -285,3 +285,10 @@ def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(ExportError, match=r"cannot be imported.*onnxscript"):
         export_model(mlp(), "m.onnx", rows())
+
+
+def test_a_torch_without_torchscript_says_what_to_use(monkeypatch):
+    monkeypatch.delattr(torch.jit, "trace", raising=False)
+    monkeypatch.delitem(sys.modules, "lightning_forge.exporter.formats.torchscript", raising=False)
+    with pytest.raises(ExportError, match=r"no TorchScript.*\.pt2"):
+        export_model(mlp(), "m.pt", rows())

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -70,10 +71,11 @@ def test_a_path_that_cannot_be_written_is_refused_before_the_model_runs(path):
         export_model(module_of(lambda self, x: pytest.fail("it ran")), path, rows())
 
 
-def test_a_renamed_graph_keeps_its_weights_and_a_replaced_one_loses_them(external):
+@pytest.mark.parametrize("keep", [os.rename, shutil.copy])
+def test_a_renamed_or_copied_graph_keeps_its_weights_and_a_replaced_one_loses_them(external, keep):
     first, second, third = mlp(300), mlp(300), mlp(300)
     (kept,) = export_model(first, "m.onnx", rows()).external_data
-    os.rename("m.onnx", "old.onnx")
+    keep("m.onnx", "old.onnx")
     export_model(second, "m.onnx", rows())
     report = export_model(third, "m.onnx", rows())
     assert {each.name: hashlib.sha256(each.read_bytes()).hexdigest() for each in Path().glob("*.data")} == {

@@ -5,7 +5,7 @@ import inspect
 import torch
 from torch import nn
 
-from lightning_forge.common.pytree import tree_map_only
+from lightning_forge.common._torch import tree_map_only
 from lightning_forge.exporter.swaps import portable_layers
 
 

@@ -36,6 +36,24 @@ def catches_an_assert(self, x):
         return x * 0
 
 
+@contextlib.contextmanager
+def forgiving(kind):
+    with contextlib.suppress(kind):
+        yield
+
+
+def forgives_a_raise(self, x):
+    with forgiving(OverflowError):
+        return checked(x) * 2
+    return x * 0
+
+
+def forgives_an_assert(self, x):
+    with forgiving(AssertionError):
+        return asserted(x) * 2
+    return x * 0
+
+
 def raises_again(self, x):
     try:
         with torch.no_grad():
@@ -51,6 +69,8 @@ def raises_again(self, x):
         (catches_a_raise, "m.pt2"),
         (suppresses_an_assert, "m.pt"),
         (catches_an_assert, "m.onnx"),
+        (forgives_a_raise, "m.onnx"),
+        (forgives_an_assert, "m.pt"),
     ],
 )
 def test_a_caught_error_is_a_branch(forward, path):

@@ -5,24 +5,25 @@ import dataclasses
 from lightning_forge.common.names import listing
 from lightning_forge.exporter import notes
 from lightning_forge.exporter.formats.base import Artifact
-from lightning_forge.exporter.formats.onnx import legacy, program, storage, translation
+from lightning_forge.exporter.formats.onnx import operators, program, storage, translation
 from lightning_forge.exporter.formats.onnx.divergence import first_divergence
 from lightning_forge.exporter.formats.onnx.inspection import inspect
 from lightning_forge.exporter.runtimes.onnx_runtime import device_problem, installed_wheels, load
+from lightning_forge.exporter.torchscript import to_onnx
 from lightning_forge.exporter.tracing import torch_export
-from lightning_forge.exporter.tracing.base import Traced
+from lightning_forge.exporter.tracing.base import OnnxProgram, Traced
 from lightning_forge.exporter.tracing.constraints import ShapeConstraint
 
 __all__ = ["TRACERS", "convert", "device_problem", "first_divergence", "inspect", "installed_wheels", "load", "write"]
 
-TRACERS = (torch_export.NON_STRICT, torch_export.STRICT, legacy.TRACER)
+TRACERS = (torch_export.NON_STRICT, torch_export.STRICT, to_onnx.tracer(operators.FOR_TORCHSCRIPT))
 
 
 def convert(traced: Traced) -> Traced:
     """Translate a `torch.export` program. The TorchScript-based exporter has done that itself."""
     if isinstance(source := traced.program, torch_export.Program):
         with source.copied() as exported:
-            translated = program.OnnxProgram(translation.translate(exported, traced.request), source.outputs)
+            translated = OnnxProgram(translation.translate(exported, traced.request), source.outputs)
         traced = dataclasses.replace(
             traced, program=translated, constraints=source.constraints(), output_paths=source.output_paths()
         )

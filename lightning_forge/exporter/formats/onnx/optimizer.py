@@ -2,6 +2,8 @@
 
 onnxscript's default optimizer matches constants approximately, so it removes `+ 1e-8` and `* 0.999999`. This one
 folds constants, and applies only rules that are listed here. Runtimes do their own fusions when they load a file.
+
+Workaround for onnxscript>=0.7.2 (small_constant)
 """
 
 from collections.abc import Callable
@@ -12,6 +14,8 @@ import onnxscript.optimizer
 from onnx_ir.passes import common as passes
 from onnxscript import ir, rewriter
 from onnxscript.rewriter.rules import common as rules
+
+from lightning_forge.exporter.onnx_graph import ancestors
 
 _EXACT_RULES = (
     rules.no_op_cast_rule,
@@ -50,13 +54,8 @@ def optimize(model: ir.Model) -> None:
 
 def _reordering(graph: ir.Graph) -> Callable[[ir.Node], bool | None]:
     """Fold the reordering of a recurrent layer's gates whatever its size, so that its weights can be quantized."""
-    pending = [value for node in graph if node.op_type in ("LSTM", "GRU", "RNN") for value in node.inputs[1:3]]
-    found = set()
-    while pending:
-        node = value.producer() if (value := pending.pop()) is not None else None
-        if node is not None and node.op_type in ("Unsqueeze", "Concat", "Slice"):
-            found.add(node)
-            pending += node.inputs
+    weights = [value for node in graph if node.op_type in ("LSTM", "GRU", "RNN") for value in node.inputs[1:3]]
+    found = ancestors(weights, lambda node: node.op_type in ("Unsqueeze", "Concat", "Slice"))
     return lambda node: node in found or None
 
 
@@ -65,7 +64,10 @@ def _sigmoid(op: Any, x: ir.Value) -> Any:
 
 
 def _is_no_gate(context: Any, x: ir.Value, result: ir.Value) -> bool:
-    """ONNX Runtime's `Sigmoid` is off by up to 2.4e-7. That is harmless in a gate, but not in a small probability."""
+    """ONNX Runtime's `Sigmoid` is off by up to 2.4e-7. That is harmless in a gate, but not in a small probability.
+
+    Workaround for onnxruntime>=1.26 (small_sigmoid)
+    """
     is_gate = not result.is_graph_output() and all(node.op_type == "Mul" for node in result.consumers())
     return not is_gate and x.dtype is not None
 
@@ -76,7 +78,10 @@ def _exact_sigmoid(op: Any, x: ir.Value, result: ir.Value) -> Any:
 
 
 def _protect_doubles(graph: ir.Graph) -> None:
-    """ONNX Runtime removes `+ c` and `* c` if `c` is 0 or 1 in float32. Spell such a float64 step in another way."""
+    """ONNX Runtime removes `+ c` and `* c` if `c` is 0 or 1 in float32. Spell such a float64 step in another way.
+
+    Workaround for onnxruntime>=1.26 (small_double)
+    """
     for node in [node for node in graph.all_nodes() if node.op_type in _IDENTITIES]:
         for index in (0, 1) if node.op_type in ("Add", "Mul") else (1,):
             operand, identity = node.inputs[index], _IDENTITIES[node.op_type]

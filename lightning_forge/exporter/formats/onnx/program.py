@@ -1,4 +1,4 @@
-"""A translated ONNX model, and preparing its inputs, outputs and axes for others to use."""
+"""Preparing the inputs, outputs and axes of a translated ONNX model for others to use."""
 
 import dataclasses
 import itertools
@@ -13,20 +13,6 @@ from lightning_forge.exporter.formats.onnx import checks
 from lightning_forge.exporter.tracing import conditions
 from lightning_forge.exporter.tracing.base import Traced, TraceRequest
 from lightning_forge.exporter.tracing.constraints import ShapeConstraint
-
-
-@dataclasses.dataclass(frozen=True)
-class OnnxProgram:
-    """A model whose inputs and outputs are in the order of the interface's, but not named yet.
-
-    Attributes:
-        outputs: The names that the outputs are to have.
-        conditions: From the TorchScript-based exporter: for each condition on sizes, the boolean that says if it holds.
-    """
-
-    model: ir.Model
-    outputs: Sequence[str]
-    conditions: dict[str, ir.Value] | None = None
 
 
 def unread_fields(traced: Traced) -> list[str]:

@@ -1,4 +1,7 @@
-"""Computing with sizes in float64, as Python does. The exporter uses float32, in which `ceil(50 * 0.3)` is 16."""
+"""Computing with sizes in float64, as Python does. The exporter uses float32, in which `ceil(50 * 0.3)` is 16.
+
+Workaround for torch>=2.11 (size_arithmetic)
+"""
 
 import math
 import operator

@@ -59,7 +59,10 @@ def to_onnx(
 
 
 def _restore_doubles(graph: ir.Graph) -> None:
-    """The exporter rounds a Python float to float32, even if it casts it to float64 next. Put the number back."""
+    """The exporter rounds a Python float to float32, even if it casts it to float64 next. Put the number back.
+
+    Workaround for torch>=2.11 (double_constant)
+    """
     for cast in [node for node in graph.all_nodes() if node.op_type in ("Cast", "CastLike")]:
         source, operand = cast.meta.get("node"), cast.inputs[0]
         if source is None or getattr(source.meta.get("val"), "dtype", None) != torch.float64 or operand is None:

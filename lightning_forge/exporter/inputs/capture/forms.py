@@ -72,7 +72,7 @@ def as_inputs(form: Interface, call: Interface, attempt: Attempt, accuracy: torc
             actual = attempt(form, tensors)
         if expected and actual and compare.agree(expected, list(actual.values()), compare.TOLERANCES[accuracy]):
             for name in tensors.keys() - call.tensors.keys():
-                notes.note(f"Where the model is called without `{name}`, give the file {fill} for it.")
+                notes.advise(f"Where the model is called without `{name}`, give the file {fill} for it.")
             return tensors
     return None
 

@@ -193,7 +193,7 @@ def _note_prediction(steps: _Steps, target: Target) -> None:
     if where.method not in ("", PREDICTION) and (samples := [x for x in steps[PREDICTION] if x.calls_of(where)]):
         processing.note_preprocessing(target, samples[0], samples[0].calls_of(where)[0])
         if operation := steps.replays[PREDICTION].operation:
-            notes.note(
+            notes.advise(
                 f"`predict_step` goes on to apply `{operation}` to the result of {target}, and the exported model "
                 f"does not. {processing.REMEDY}"
             )

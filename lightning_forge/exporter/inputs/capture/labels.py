@@ -42,7 +42,7 @@ def without_labels(reference: ReferenceModel, target: Target, calls: Sequence[Ca
     if len(extend(fullest).tensors()) > len(fullest.tensors()) and _only_serve_a_loss(
         reference, target, extend(fullest)
     ):
-        notes.note(f"{note} The decoder takes `{huggingface.DECODER_INPUT}` in its place.")
+        notes.advise(f"{note} The decoder takes `{huggingface.DECODER_INPUT}` in its place.")
         return [unlabelled(extend(call), signature) for call in calls]
     if reference.errors:
         notes.note(f"{names} stays an input of {target}. With other labels or none, it raised {reference.errors[0]}.")

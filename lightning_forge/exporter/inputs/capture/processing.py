@@ -17,9 +17,9 @@ _VALUES_TRIED = 64
 def note_preprocessing(target: Target, sample: Sample, call: Call) -> None:
     """Say what the batch hooks and the step computed for `call`.
 
-    In a training step that may be augmentation, which a served model does not want, so there it is only a note.
+    In a training step that may be augmentation, which a served model does not want, so there it is no warning.
     """
-    say = notes.note if sample.step == TRAINING else notes.warn
+    say = notes.advise if sample.step == TRAINING else notes.warn
     inputs = call.named_tensors(target.signature())
     by_step = [name for name, tensor in inputs.items() if _is_computed(tensor, sample.batch)]
     if by_step and sample.calls_of(MethodPath.of(target)):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lightning_forge.common import trees
+from lightning_forge.common._torch import COMPILED_CALL
 from lightning_forge.common.methods import Interceptor
 from lightning_forge.exporter import huggingface
 from lightning_forge.exporter.calls import Call
@@ -91,8 +92,8 @@ class CallRecorder:
     def _wrap(self, methods: Iterable[MethodPath]) -> None:
         for where in methods:
             owner = self._methods[where]
-            is_compiled = where.method == "forward" and vars(owner).get("_compiled_call_impl")  # `Module.compile`
-            name = "_compiled_call_impl" if is_compiled else where.method
+            is_compiled = where.method == "forward" and vars(owner).get(COMPILED_CALL)  # `Module.compile`
+            name = COMPILED_CALL if is_compiled else where.method
             self._wrappers[where] = Interceptor(owner, name, functools.partial(self._run, where)).install()
 
     def _run(self, where: MethodPath, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

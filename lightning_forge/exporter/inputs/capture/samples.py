@@ -72,6 +72,7 @@ class Run:
         data: Its data module and loaders, which may hold a tokenizer.
         provenance: Its step and epoch, for the file's metadata.
         notes: What else the report should say about it.
+        warned: The warnings about the export that the user has had during the run.
     """
 
     samples: Sequence[Sample] = ()
@@ -86,6 +87,7 @@ class Run:
     data: Sequence[Any] = ()
     provenance: Mapping[str, str] = dataclasses.field(default_factory=dict)
     notes: Notes = dataclasses.field(default_factory=Notes)
+    warned: Sequence[str] = ()
 
 
 def set_state(module: nn.Module, state: State) -> None:

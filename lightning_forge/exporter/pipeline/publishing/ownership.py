@@ -77,10 +77,17 @@ class Place:
         return [file for file, sha256 in files.items() if self.checksum(file) == sha256]
 
     def own_data(self) -> list[str]:
-        """Return the earlier export's data files. If its graph has been renamed, they belong to that."""
+        """Return the earlier export's data files. If its graph has been renamed or copied, they belong to that."""
         if not self.earlier or not self.earlier.external_data or self.checksum(self.target) != self.earlier.sha256:
             return []
-        return list(map(self.beside, filter(DATA_FILE.fullmatch, self.earlier.external_data)))
+        size, graphs = self.filesystem.size(self.target), []
+        for info in self.filesystem.ls(self.folder, detail=True):
+            name = posixpath.basename(info["name"])
+            is_ours = name == posixpath.basename(self.target) or name.startswith(".") or name.endswith(REPORT_SUFFIX)
+            if info["type"] == "file" and size / 2 <= info["size"] <= 2 * size and not is_ours:
+                graphs.append(self.filesystem.cat_file(self.beside(name)))
+        names = filter(DATA_FILE.fullmatch, self.earlier.external_data)
+        return [self.beside(name) for name in names if not any(name.encode() in graph for graph in graphs)]
 
     def check(self, side_files: Mapping[str, str | None]) -> None:
         """Raise `ExportError` if a file is in the way. Side files come with their new checksums, if those are known."""

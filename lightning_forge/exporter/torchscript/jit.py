@@ -13,17 +13,18 @@ from lightning_forge.common import trees
 from lightning_forge.common.names import suggest
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import devices, diagnostics
-from lightning_forge.exporter.model.interface import Interface, Tensors, copy_to
+from lightning_forge.exporter.model.interface import Tensors, copy_to
+from lightning_forge.exporter.runtimes.pytorch import run_torchscript
+from lightning_forge.exporter.torchscript.watcher import Watcher
 from lightning_forge.exporter.tracing.base import (
     SIZE_ADVICE,
     Traced,
     Tracer,
     TraceRequest,
-    note_skipped_assertions,
+    check_skipped_assertions,
 )
 from lightning_forge.exporter.tracing.constraints import REFUSAL, ShapeConstraint
 from lightning_forge.exporter.tracing.errors import NeedsWeightsError
-from lightning_forge.exporter.tracing.watcher import Watcher
 
 _WHOLE = "."
 _SIZE_ADVICE = f'{SIZE_ADVICE} Or keep it with `script=`, which takes a submodule\'s name, or "." for the model.'
@@ -48,18 +49,6 @@ def _trace_with_branches(request: TraceRequest) -> Traced:
 
 
 TRACE = Tracer("torch.jit.trace", _trace_with_branches)
-
-
-def run(module: Any, *arguments: Any) -> Any:
-    """Call a traced model without TorchScript's optimizer, which would profile and recompile for each shape."""
-    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-        return module(*arguments)
-
-
-def positional(interface: Interface, tensors: list[Tensor]) -> tuple[Any, ...]:
-    """Return the arguments of the traced model, which takes none by name."""
-    call = interface.file_call(tensors)
-    return (*call.args, *call.kwargs.values())
 
 
 class Branches:
@@ -92,7 +81,7 @@ class Branches:
             while self._texts - broken:
                 try:
                     inputs = copy_to(tensors, request.device, request.settings.file_dtype)
-                    run(self.traced(broken), *positional(request.interface, inputs))
+                    run_torchscript(self.traced(broken), *request.interface.positional(inputs))
                     break
                 except (RuntimeError, torch.jit.Error) as error:
                     if not (named := {text for text in self._texts - broken if str(error).rstrip().endswith(text)}):
@@ -120,7 +109,7 @@ def _trace(request: TraceRequest, unchecked: Collection[str]) -> Traced:
         return plain if _has_one_type(plain) else request.interface.outputs(result)
 
     watcher = Watcher(request, check)
-    arguments = positional(request.interface, copy_to(request.tensors, request.device, request.settings.file_dtype))
+    arguments = request.interface.positional(copy_to(request.tensors, request.device, request.settings.file_dtype))
     with request.portable(request.device) as (model, swaps):
         raise_unless = torch.jit.script(_raise_unless)
         wrapper = request.interface.wrap(_with_scripted(request, model), watcher.watching, arrange)
@@ -138,7 +127,7 @@ def _trace(request: TraceRequest, unchecked: Collection[str]) -> Traced:
         ShapeConstraint(text, lines, lambda _: False, text not in watcher.formatted, condition=text)
         for text, lines in watcher.branches.items()
     ]
-    note_skipped_assertions(watcher.skipped)
+    check_skipped_assertions(request, watcher.skipped)
     return Traced(request, module, constraints, swaps, watcher.frozen, _SIZE_ADVICE)
 
 

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_forge.common import trees
-from lightning_forge.common.pytree import tree_leaves
-from lightning_forge.exporter import _torch, devices, diagnostics
+from lightning_forge.common._torch import tree_leaves
+from lightning_forge.exporter import devices, diagnostics
 from lightning_forge.exporter.diagnostics import SourceLocation
-from lightning_forge.exporter.tracing import assertions, torchvision, workarounds
+from lightning_forge.exporter.torchscript import _torch, torchvision
+from lightning_forge.exporter.tracing import assertions, workarounds
 from lightning_forge.exporter.tracing.base import TraceRequest
 from lightning_forge.exporter.tracing.errors import ValueBranchError
 
@@ -158,6 +159,8 @@ def _with_typed_scalar(name: str, args: Sequence[Any]) -> Sequence[Any]:
 
     Sizes would be divided in float32. And a saved trace holds a Python float as a float64 tensor, which would make
     `mask.sum(1) + 1e-9` float64.
+
+    Workaround for torch>=2.11 (traced_scalar)
     """
     if len(args) != 2 or not isinstance(args[0], Tensor):
         return args

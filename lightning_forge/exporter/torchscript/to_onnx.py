@@ -20,45 +20,36 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_forge.common import trees
 from lightning_forge.errors import ExportError
-from lightning_forge.exporter import _torch, devices, diagnostics
-from lightning_forge.exporter.formats.onnx.operators import floats, integers
-from lightning_forge.exporter.formats.onnx.program import OnnxProgram
+from lightning_forge.exporter import devices, diagnostics
 from lightning_forge.exporter.model.interface import Tensors, copy_to
 from lightning_forge.exporter.runtimes.onnx_runtime import OnnxSession, load
-from lightning_forge.exporter.tracing import jit
-from lightning_forge.exporter.tracing.base import Traced, Tracer, TraceRequest, note_skipped_assertions
+from lightning_forge.exporter.torchscript import _torch
+from lightning_forge.exporter.torchscript.watcher import ON_VALUES, Watcher
+from lightning_forge.exporter.tracing.base import OnnxProgram, Traced, Tracer, TraceRequest, check_skipped_assertions
 from lightning_forge.exporter.tracing.constraints import ShapeConstraint
 from lightning_forge.exporter.tracing.errors import NeedsWeightsError, ValueBranchError
-from lightning_forge.exporter.tracing.watcher import ON_VALUES, Watcher
 
-# This exporter takes no decompositions, so those that apply to it are called in the place of torch's functions.
-_CORRECTIONS: dict[str, Callable[..., Any]] = {
-    "arctan2": floats.atan2,
-    "atan2": floats.atan2,
-    "div": lambda a, b, rounding_mode=None: integers.divide(a, b, rounding_mode=rounding_mode),
-    "expm1": floats.expm1,
-    "log1p": floats.log1p,
-    "log_sigmoid": floats.log_sigmoid,
-    "logaddexp": floats.logaddexp,
-}
+# This exporter takes no decompositions, so these are called in the place of torch's functions of the same names.
+Corrections = Mapping[str, Callable[..., Any]]
 
 _log = logging.getLogger(__name__)
 
 
-def _trace(request: TraceRequest) -> Traced:
+def tracer(corrections: Corrections) -> Tracer:
+    """Return the tracer."""
+    return Tracer("torch.onnx.export (TorchScript)", functools.partial(_export, corrections))
+
+
+def _export(corrections: Corrections, request: TraceRequest, *, lenient: bool = False) -> Traced:
     if request.fake:
         raise NeedsWeightsError("The TorchScript-based ONNX exporter was not tried, which needs the weights.")
-    return _export(request, lenient=False)
-
-
-def _export(request: TraceRequest, *, lenient: bool) -> Traced:
     names = [f"input.{name}" for name in request.interface.names]
     tensors = copy_to(request.tensors, devices.CPU, request.settings.file_dtype)
     dynamic_axes: dict[str, dict[int, str]] = {}
     for (name, axis), label in request.axes.names.items():
         dynamic_axes.setdefault(f"input.{name}", {})[axis] = label
     with request.portable(devices.CPU) as (module, swaps), _torch.no_onnx_log():
-        flat, file = _Flat(request, module, lenient), io.BytesIO()
+        flat, file = _Flat(request, module, corrections, lenient), io.BytesIO()
         options: dict[str, Any] = {
             "input_names": names,
             "dynamic_axes": dynamic_axes,
@@ -70,7 +61,7 @@ def _export(request: TraceRequest, *, lenient: bool) -> Traced:
             if lenient or not isinstance(error, ValueBranchError) or not flat.watcher.reads_integers:
                 raise
             _log.debug("Exporting again, with conditions on integer inputs.", exc_info=True)
-            return _export(request, lenient=True)
+            return _export(corrections, request, lenient=True)
         except Exception as error:
             where = diagnostics.at(diagnostics.origin(error))
             raise ExportError(
@@ -94,32 +85,26 @@ def _export(request: TraceRequest, *, lenient: bool) -> Traced:
         for text, lines in flat.watcher.branches.items()
         if broken is not None
     ]
-    note_skipped_assertions(flat.watcher.skipped)
+    check_skipped_assertions(request, flat.watcher.skipped)
     program = OnnxProgram(model, flat.outputs, conditions)
     return Traced(request, program, constraints, swaps, flat.watcher.frozen, output_paths=flat.paths)
-
-
-TRACER = Tracer("torch.onnx.export (TorchScript)", _trace)
 
 
 class _Flat(nn.Module):
     """The model, from its input tensors to its output tensors, followed by one boolean for each condition on sizes."""
 
-    def __init__(self, request: TraceRequest, module: nn.Module, lenient: bool) -> None:
+    def __init__(self, request: TraceRequest, module: nn.Module, corrections: Corrections, lenient: bool) -> None:
         super().__init__()
-        self.interface, self.watcher, self.training = (
-            request.interface,
-            Watcher(request, self._collect, lenient=lenient),
-            False,
-        )
+        self.interface, self.corrections, self.training = request.interface, corrections, False
+        self.watcher = Watcher(request, self._collect, lenient=lenient)
         self.wrapper = request.interface.wrap(module, self.watcher.watching, lambda result: result)
         self.outputs: list[str] = []
         self.paths: list[trees.Path] = []
         self.conditions: dict[str, Tensor] = {}
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with _Corrections():
-            result = self.wrapper(*jit.positional(self.interface, list(tensors)))
+        with _Correcting(self.corrections):
+            result = self.wrapper(*self.interface.positional(list(tensors)))
         outputs = self.interface.outputs(result)
         self.outputs, self.paths = list(outputs), [path for path, _ in trees.tensors(trees.plain(result))]
         return (*outputs.values(), *self.conditions.values())
@@ -128,12 +113,16 @@ class _Flat(nn.Module):
         self.conditions[text] = self.conditions[text] & condition if text in self.conditions else condition
 
 
-class _Corrections(TorchFunctionMode):
+class _Correcting(TorchFunctionMode):
+    def __init__(self, corrections: Corrections) -> None:
+        super().__init__()
+        self._table = corrections
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        correction = _CORRECTIONS.get(getattr(func, "__name__", "")) if kwargs.keys() <= {"rounding_mode"} else None
+        correction = self._table.get(getattr(func, "__name__", "")) if kwargs.keys() <= {"rounding_mode"} else None
         result = NotImplemented if correction is None else correction(*args, **kwargs)
         return func(*args, **kwargs) if result is NotImplemented else result
 
