@@ -13,7 +13,7 @@ BENCHMARKS = meta_init pretrained compile export export_overhead quantization en
 	sharding resume report
 
 .PHONY: demo test test-fast test-cuda-standin test-deepspeed test-slow test-libraries test-matrix test-oldest \
-	test-wheel coverage lint docs bench gpu clean
+	test-nightly test-wheel coverage lint docs bench gpu clean
 
 # torch goes in first, so that the version asked for is the one that the rest is resolved against.
 $(VENV)/.product: pyproject.toml
@@ -72,6 +72,12 @@ test-libraries: .venv-libraries/.ready
 
 test-matrix:
 	for version in $(TORCH_MATRIX); do $(MAKE) test test-deepspeed TORCH=$$version || exit 1; done
+
+test-nightly:
+	$(PYTHON) -m venv --clear .venv-nightly
+	.venv-nightly/bin/$(INSTALL) --pre torch --index-url $(or $(NIGHTLY_INDEX),$(error Set NIGHTLY_INDEX to PyTorch's index of nightly builds))
+	$(MAKE) test test-deepspeed TORCH=newest VENV=.venv-nightly
+	.venv-nightly/bin/python -m pytest -m slow tests/test_workarounds.py
 
 # Every dependency at its lower bound, on Python 3.11. Tests that need an optional package skip themselves.
 .venv-oldest/.ready: pyproject.toml

@@ -12,8 +12,6 @@ markdown_extensions:
   - toc:
       permalink: true
   - pymdownx.superfences
-  - pymdownx.snippets:
-      check_paths: true
 plugins:
   - search
   - mkdocstrings:
@@ -36,11 +34,15 @@ nav:
       - Fine-tune with LoRA on FSDP2: guides/lora.md
       - Ship a validated int8 classifier: guides/int8.md
       - Use a library's module: guides/library.md
+      - Recipes: guides/recipes.md
   - MetaInit: meta-init.md
   - Compile: compile.md
-  - Export:
-      - In a Trainer: export-callback.md
-      - Inputs and verification: export.md
+  - Export: export-callback.md
+  - Reference:
+      - MetaInit: reference/meta-init.md
+      - Compile: reference/compile.md
+      - Export in a Trainer: reference/export-callback.md
+      - Inputs, verification and publishing: export.md
       - Formats: formats.md
       - Faster ONNX files: quantization.md
       - Generation: generation.md

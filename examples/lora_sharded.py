@@ -18,7 +18,6 @@ NAME = sys.argv[1] if sys.argv[1:] else "distilbert/distilgpt2"
 TEXT = "The forge is lit at dawn, and the smith sings while the iron glows. "
 
 
-# --8<-- [start:train]
 class Finetuner(L.LightningModule):
     def configure_model(self):
         if not hasattr(self, "model"):
@@ -45,10 +44,8 @@ def train(ids):
     )
     trainer.fit(Finetuner(), torch.utils.data.DataLoader(ids.expand(80, -1), batch_size=2))
     return trainer.is_global_zero
-    # --8<-- [end:train]
 
 
-# --8<-- [start:serve]
 def generate(prompt, count):
     session = onnxruntime.InferenceSession("outputs/lora/model.onnx", providers=["CPUExecutionProvider"])
     caches = [spec for spec in session.get_inputs() if spec.name.startswith("past_key_values")]
@@ -60,7 +57,6 @@ def generate(prompt, count):
         seen = len(tokens)
         tokens.append(int(logits[0, -1].argmax()))
     return tokens
-    # --8<-- [end:serve]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib
 import importlib.util
 import logging
@@ -117,6 +118,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("gpu") and not has_cuda_provider():
             item.add_marker(pytest.mark.filterwarnings("ignore:.*on the CPU.*(CUDA provider|CPU wheel)"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every export collects garbage, and would search all the imported libraries for it
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -7,6 +7,7 @@ workaround once no supported version is in it.
 
 import functools
 import importlib
+import itertools
 import math
 import re
 import sys
@@ -22,7 +23,6 @@ from torch.ao.quantization import FakeQuantize
 from torch.export import Dim
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
 
 from lightning_forge.compiler import probes
 from lightning_forge.exporter._torch import one_onnx_registry
@@ -106,10 +106,18 @@ def numpy_draws():
     return differs(*results)
 
 
-def checkpointed_sizes():
-    model = compiled(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Flatten(0), nn.Softmax(0), nn.Tanh()))
-    loss = sum(checkpoint(model, x, use_reentrant=False).sum() for x in (X, X[:2]))
-    return raises("CheckpointError", loss.backward)
+def newest_graph_first():
+    """So a recomputation can run another graph than its forward pass did, which may save other tensors."""
+    numbers, ran = itertools.count(), []
+
+    def backend(graph, inputs):
+        number = next(numbers)
+        return lambda *args: (ran.append(number), graph(*args))[1]
+
+    run = torch.compile(lambda x: x.sin(), backend=backend)
+    for x in (X, X[:2].clone(), X):
+        run(x)
+    return ran == [0, 1, 1]
 
 
 def late_retain_graph():

@@ -50,6 +50,17 @@ jobs:
           cache: pip
       - run: make ${{ matrix.target }}
 
+  nightly-torch:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: make test-nightly NIGHTLY_INDEX=https://download.pytorch.org/whl/nightly/cpu
+
   weekly:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest

@@ -246,7 +246,7 @@ def counts() -> tuple[int, int, int]:
 def oldest_graph_first() -> Iterator[None]:
     """Keep Dynamo from preferring a newer graph that also fits.
 
-    Workaround for torch>=2.11 (checkpointed_sizes): https://github.com/pytorch/pytorch/issues/166926
+    Workaround for torch>=2.11 (newest_graph_first): https://github.com/pytorch/pytorch/issues/166926
     """
     dynamo: Any = torch._C._dynamo.eval_frame
     dynamo._set_lru_cache(False)

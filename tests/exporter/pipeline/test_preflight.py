@@ -50,7 +50,7 @@ def test_weights_without_data_are_traced_and_the_rest_is_reported_as_skipped(pat
     model = without_data(mlp().bfloat16())
     result = tried(model, path, rows(1))
     assert "no file was written" in result.skipped[0]
-    assert (len(result.untraced), "passed" in str(result)) == ((1, False) if path == "m.pt" else (0, True))
+    assert (len(result.untraced.texts), "passed" in str(result)) == ((1, False) if path == "m.pt" else (0, True))
     assert model[0].weight.is_meta
 
 
