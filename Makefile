@@ -1,7 +1,7 @@
 # Each target but `gpu` creates the virtual environment that it needs. `make test TORCH=2.11.0` tests another torch.
 PYTHON ?= python3
 TORCH ?= 2.13.0
-TORCH_MATRIX = 2.11.0 2.13.0 newest
+TORCH_MATRIX = 2.11.0 2.13.0 2.14.1 newest
 VENV ?= .venv-$(TORCH)
 BIN = $(VENV)/bin
 JOBS ?= 2

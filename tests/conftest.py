@@ -7,7 +7,6 @@ import os
 import re
 import subprocess
 import sys
-import traceback
 from pathlib import Path
 
 # Tests run side by side, one core each.
@@ -75,10 +74,16 @@ def pytest_runtest_call(item):
         if error.name not in OPTIONAL:
             raise
         pytest.skip(f"needs {error.name}")
-    except BaseException as error:
-        if not hasattr(torch.jit, "trace") and NO_TORCHSCRIPT.search("".join(traceback.format_exception(error))):
-            pytest.skip("needs TorchScript")
-        raise
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """On a torch without TorchScript, skip the tests that turn out to need it."""
+    report = yield
+    is_missing = report.failed and not hasattr(torch.jit, "trace")
+    if is_missing and NO_TORCHSCRIPT.search(report.longreprtext + report.capstdout):
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, "needs TorchScript")
+    return report
 
 
 @functools.cache

@@ -35,7 +35,7 @@ def test_lightning_keeps_its_logger_and_its_messages():
     run_python("-c", MESSAGES)
 
 
-@pytest.mark.parametrize(("version", "count"), [("2.14.9+cu130", 0), ("2.15.0.dev20270101", 1), ("3.0.0", 1)])
+@pytest.mark.parametrize(("version", "count"), [("2.16.9+cu130", 0), ("2.17.0.dev20270101", 1), ("3.0.0", 1)])
 def test_a_newer_torch_than_any_tested_gives_a_warning(version, count):
     with warnings.catch_warnings(record=True, action="always") as caught:
         _startup.warn_if_untested(version)

@@ -10,7 +10,14 @@ from packaging.version import Version
 
 from lightning_forge.common import _torch
 
-NEWEST_TESTED_TORCH = "2.14"
+TESTED_TORCH = ("2.11", "2.13", "2.14", "2.16")
+NEWEST_TESTED_TORCH = TESTED_TORCH[-1]
+
+
+def is_tested(torch_version: str) -> bool:
+    """Whether the tests have run on this minor release. A nightly build or a container's own is none of them."""
+    version = Version(torch_version)
+    return f"{version.major}.{version.minor}" in TESTED_TORCH and not version.is_prerelease
 
 
 def is_newer_than_tested(torch_version: str) -> bool:

@@ -1,9 +1,8 @@
 """Whether this machine can compile at all."""
 
 import torch
-from packaging.version import Version
 
-from lightning_forge.common.toolchain import NEWEST_TESTED_TORCH, inductor_problem, is_newer_than_tested
+from lightning_forge.common.toolchain import NEWEST_TESTED_TORCH, inductor_problem, is_tested
 from lightning_forge.compiler import _torch, probes
 from lightning_forge.compiler.settings import CompileSettings
 from lightning_forge.errors import CompileError
@@ -19,8 +18,7 @@ def check_toolchain(settings: CompileSettings, device: torch.device) -> None:
     """Raise `CompileError` if a model on `device` cannot be compiled with `settings`."""
     if settings.compiler is None and (problem := _torch.dynamo_problem() or _backend_problem(settings, device)):
         raise CompileError(f"{problem} {_WAY_OUT}" if settings.on_unsupported == "error" else problem)
-    is_untested = is_newer_than_tested(torch.__version__) or Version(torch.__version__).is_prerelease
-    if is_untested and (failed := probes.first_failure()):
+    if not is_tested(torch.__version__) and (failed := probes.first_failure()):
         raise UntestedTorchError(
             f"With torch {torch.__version__}, compiled code differs from eager in the test `{failed}`. Upgrade "
             f"lightning-forge, or install torch {NEWEST_TESTED_TORCH}."

@@ -175,7 +175,7 @@ def test_an_input_at_an_offset_is_not_taken_for_one_that_is_written(writes):
 
 def test_a_bad_input_raises_as_in_eager_and_the_next_one_is_compiled():
     model = compile_model(Block(4), backend="eager")
-    with pytest.raises(RuntimeError, match=r"^mat1 and mat2 shapes cannot be multiplied"):
+    with pytest.raises(RuntimeError, match=r"^(addmm: )?mat1 and mat2 shapes cannot be multiplied"):
         model(X.T)
     model(X)
     assert (compile_report(model).compiled, compile_report(model).fallbacks) == (("forward",), ())

@@ -26,7 +26,7 @@ def test_a_torch_that_passes_compiles_and_keeps_its_random_state():
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("untested", ["9.0.0", "2.12.0a0+nv"], indirect=True)
+@pytest.mark.parametrize("untested", ["9.0.0", "2.13.0a0+nv"], indirect=True)
 def test_a_name_that_no_longer_matches_is_noticed(untested, monkeypatch):
     monkeypatch.setattr(_torch, "is_compiled_node", lambda node: False)
     with pytest.warns(ForgeWarning, match="runs eagerly.*`double_backward`"):

@@ -311,7 +311,7 @@ def test_a_shallow_copy_runs_the_weights_that_it_is_given(duplicate, has_hook):
 @pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated")
 @pytest.mark.parametrize("regions", ["auto", "blocks"])
 @pytest.mark.parametrize(
-    "convert", [torch.jit.script, lambda model: torch.jit.trace(model, X), torch.fx.symbolic_trace]
+    "convert", [lambda model: torch.jit.script(model), lambda model: torch.jit.trace(model, X), torch.fx.symbolic_trace]
 )
 def test_torchs_other_tracers_take_a_compiled_module(convert, regions):
     model = nn.Sequential(Block(4), Block(4))

@@ -13,9 +13,10 @@ from lightning_forge.common.edits import assigned
 def no_onnx_log() -> contextlib.AbstractContextManager[None]:
     """Keep the TorchScript-based ONNX exporter from printing its whole graph, from C++, when it fails.
 
-    See `_model_to_graph` in torch/onnx/_internal/torchscript_exporter/utils.py.
+    See `setup_onnx_logging` in torch/onnx/_internal/torchscript_exporter/utils.py.
     """
-    return assigned(torch._C, "_jit_onnx_log", lambda *args: None)
+    torch._C._jit_set_onnx_log_enabled(False)  # which each export turns on, and leaves on
+    return assigned(torch._C, "_jit_set_onnx_log_enabled", lambda enabled: None)
 
 
 def reads_input_values(tensor: Tensor) -> tuple[bool, bool]:

@@ -161,9 +161,14 @@ class Slot:
         start = self._inner.mesh_info.shard_mesh_rank * self._inner.padded_sharded_param_size[0]
         return shard_of(gathered).data[start : start + self._inner.sharded_size[0]]
 
-    def submit(self, gradient: Tensor) -> None:
-        """Hand in this rank's gradient for the next `Group.reduce`."""
-        self._inner.unsharded_accumulated_grad = gradient
+    def submit(self, gathered: Tensor) -> None:
+        """Hand in this rank's gradient, or zeros, for the next `Group.post_backward`."""
+        gradient = gathered.grad
+        if isinstance(getattr(type(self._inner), "unsharded_accumulated_grad", None), property):  # from torch 2.16
+            gathered.grad = torch.zeros_like(gathered, dtype=gathered.grad_dtype) if gradient is None else gradient
+        else:
+            self._inner.unsharded_accumulated_grad = torch.zeros_like(gathered) if gradient is None else gradient
+            gathered.grad = None
 
 
 class Group:
@@ -228,7 +233,8 @@ class Group:
 
     def post_backward(self, *unused: Any) -> None:
         """Average the gradients that have been submitted into those of the shards, and call `reshard`."""
-        if self._group._orig_dtype is None:  # everything was frozen when FSDP2 looked
+        # Everything was frozen when FSDP2 looked. From torch 2.16 on, it goes by the gradients themselves.
+        if getattr(self._group, "_orig_dtype", True) is None:
             self._group._init_mp_dtypes()
         self._stock.post_backward(self._group)
 

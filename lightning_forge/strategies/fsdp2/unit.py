@@ -90,8 +90,7 @@ class Weight:
         gathered = self.slot.gathered
         assert gathered is not None
         self.slot.sharded.requires_grad_()
-        self.slot.submit(torch.zeros_like(gathered) if gathered.grad is None else gathered.grad)
-        gathered.grad = None
+        self.slot.submit(gathered)
 
 
 class Unit(_torch.Group):

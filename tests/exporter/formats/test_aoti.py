@@ -77,7 +77,7 @@ def test_a_compiler_that_fails_is_named(monkeypatch, tmp_path):
         raise RuntimeError("No working C++ compiler found")
 
     monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", fail)
-    with pytest.raises(ExportError, match=r"AOTInductor cannot compile it.*C\+\+ compiler.*doctor"):
+    with pytest.raises(ExportError, match=r"AOTInductor cannot compile it.*C\+\+ compiler.*Without `format`"):
         export_model(mlp(), "m.pt2", rows(), format="aoti")
     assert not list(tmp_path.iterdir())
 

@@ -83,8 +83,9 @@ class Place:
         size, graphs = self.filesystem.size(self.target), []
         for info in self.filesystem.ls(self.folder, detail=True):
             name = posixpath.basename(info["name"])
-            is_ours = name == posixpath.basename(self.target) or name.startswith(".") or name.endswith(REPORT_SUFFIX)
-            if info["type"] == "file" and size / 2 <= info["size"] <= 2 * size and not is_ours:
+            is_ours = name.startswith(".") or name.endswith(REPORT_SUFFIX) or DATA_FILE.fullmatch(name)
+            is_alike = info["type"] == "file" and size / 2 <= info["size"] <= 2 * size
+            if is_alike and not is_ours and self.beside(name) != self.target:
                 graphs.append(self.filesystem.cat_file(self.beside(name)))
         names = filter(DATA_FILE.fullmatch, self.earlier.external_data)
         return [self.beside(name) for name in names if not any(name.encode() in graph for graph in graphs)]
