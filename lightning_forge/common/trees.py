@@ -44,7 +44,7 @@ def children(node: Any) -> dict[Any, Any]:
         fields = getattr(type(node), "__match_args__", ())  # named tuples, and what `torch.max` returns
         return dict(zip(fields, node, strict=True)) if len(fields) == len(node) else dict(enumerate(node))
     if dataclasses.is_dataclass(node):
-        return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+        return {field.name: _field(node, field.name) for field in dataclasses.fields(node)}
     return dict(vars(node)) if hasattr(type(node), "__weakref__") and hasattr(node, "__dict__") else {}
 
 
@@ -116,3 +116,11 @@ def _rebuild(node: Any, values: dict[Any, Any]) -> Any:
         ):
             object.__setattr__(new, key, value)
     return new
+
+
+def _field(node: object, name: str) -> Any:
+    """Read what a dataclass holds, past a `__getattribute__` of its own, which may raise."""
+    try:
+        return object.__getattribute__(node, name)
+    except AttributeError:
+        return None

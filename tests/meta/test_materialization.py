@@ -253,3 +253,19 @@ def test_a_gpus_generator_ends_as_in_eager_after_weights_of_any_size(monkeypatch
         state, model = torch.cuda.get_rng_state(), deferred(network)
     materialize(model, weights="weights.pt")
     assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+def test_a_config_that_raises_when_a_field_is_read():
+    @dataclasses.dataclass
+    class Config:
+        width: int = 2
+
+        def __getattribute__(self, name):
+            if name == "width":
+                raise RuntimeError("It differs between layers.")
+            return super().__getattribute__(name)
+
+    with meta_init():
+        layer = nn.Linear(2, 2)
+        layer.config = Config()
+    assert materialize(layer).weight.any()

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from lightning_forge.exporter import compare
 from lightning_forge.exporter.inputs import synthetic
-from lightning_forge.exporter.inputs.axes import DynamicAxes, Group, sizes_seen, slots_of
+from lightning_forge.exporter.inputs.axes import DynamicAxes, Group, explicit, sizes_seen, slots_of
 from lightning_forge.exporter.inputs.synthetic import Slot
 from lightning_forge.exporter.model.interface import Interface, Tensors
 from lightning_forge.exporter.model.reference import ReferenceModel
+from lightning_forge.exporter.settings import NamedAxes
 
 # Each guess costs a run of the model, so their number must not grow with the number of inputs.
 _MAX_GUESSES = 16
@@ -77,6 +78,16 @@ class AxisInference:
         guessed = tuple(name for name, group in named.items() if group[0] in lengths)
         axes = DynamicAxes(({"batch": batch} if batch else {}) | named, "batch" if batch else None, guessed)
         return InferredAxes(axes, tuple(flexible), other_batch)
+
+    def listed(self, dynamic: NamedAxes) -> DynamicAxes:
+        """Make exactly the listed axes dynamic. Two unnamed ones of one input are tied only if the model needs that."""
+        axes, groups = explicit(self.interface, self.calls, dynamic), dict[str, Group]()
+        named = {label for labels in dynamic.values() for label in labels.values()}
+        for label, group in axes.groups.items():
+            is_square = label not in named and len(dict(group)) < len(group)
+            groups[label], *others = _split(self.calls[0], group, self._moves_alone) if is_square else [group]
+            groups |= {f"{part[0][0]}_dim{part[0][1]}": part for part in others}
+        return dataclasses.replace(axes, groups=groups)
 
     def _find_batch(self, axis: int) -> tuple[Group, bool, tuple[Tensors, Tensors] | None]:
         """Find the axes that change size with `axis` of a leading input, and whether rows are computed one by one."""

@@ -114,11 +114,11 @@ def note_unexported_layers(module: nn.Module, targets: list[Target]) -> None:
             for name, child in parent.named_children():
                 weights = {(type(layer), id(w)) for layer in child.modules() for w in layer.parameters(recurse=False)}
                 names += [child_name(path, name)] if id(child) not in ancestors and weights - covered else []
-    if names:
-        notes.advise(
-            f"No exported file holds {listing([f'`{name}`' for name in names], 8)}, or the code that runs outside the "
-            "exported submodules. If the prediction needs that, add it to `submodules`, or export the whole model."
-        )
+    text = f"No exported file holds {listing([f'`{name}`' for name in names], 8)}, or the code that runs outside the"
+    if names and any(target.key for target in targets):
+        notes.advise(f"{text} exported submodules. If the prediction needs that, add it to `submodules`.")
+    elif names:  # such as the network of which the target is an average
+        notes.note(f"{text} exported child.")
 
 
 def _is_import_path(module: nn.Module, text: str) -> bool:

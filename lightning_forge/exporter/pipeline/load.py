@@ -146,7 +146,7 @@ def _checked(spec: TensorSpec, tensor: Tensor | None, sizes: dict[str, int]) -> 
         for declared, size in zip(spec.shape, tensor.shape, strict=True)
     )
     if not fits or not (tensor.dtype == dtype or (tensor.is_floating_point() and dtype.is_floating_point)):
-        bound = "".join(f", where {name} is {sizes[name]}" for name in spec.shape if name in sizes)
+        bound = "".join(f", where {name} is {sizes[name]}" for name in dict.fromkeys(spec.shape) if name in sizes)
         raise ValueError(f"The input `{spec}`{bound}, was given as {dtype_name(tensor.dtype)}{list(tensor.shape)}.")
     return tensor.to(dtype).contiguous()
 

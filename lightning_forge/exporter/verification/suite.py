@@ -12,7 +12,7 @@ from lightning_forge.common.names import listing
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import compare, notes
 from lightning_forge.exporter.inputs import edge_values, synthetic
-from lightning_forge.exporter.inputs.axes import DynamicAxes, Group, explicit, resized
+from lightning_forge.exporter.inputs.axes import DynamicAxes, Group, resized
 from lightning_forge.exporter.inputs.axis_inference import AxisInference, InferredAxes
 from lightning_forge.exporter.inputs.examples import Examples
 from lightning_forge.exporter.model import precision
@@ -82,10 +82,10 @@ def build_suite(
     given = [_required(reference, interface, f"check_inputs[{n}]", call) for n, call in enumerate(examples.checks)]
     calls = [example.tensors, *examples.checks, *examples.real]
     reference.errors.clear()
+    inference = AxisInference(reference, interface, calls, example.expected)
     if is_explicit:
-        inferred = InferredAxes(explicit(interface, calls, settings.dynamic))
+        inferred = InferredAxes(inference.listed(settings.dynamic))
     else:
-        inference = AxisInference(reference, interface, calls, example.expected)
         inferred = inference.infer(varied, guess_lengths=guess_lengths)
 
     cause = _quoted(reference.errors)

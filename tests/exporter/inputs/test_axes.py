@@ -181,3 +181,12 @@ def test_resized_inputs_stay_valid(batch, length, new_batch, new_length):
     assert new["mask"].shape == (new_batch, new_length)
     assert new["mask"].any(1).all()
     assert torch.equal(new["positions"], torch.arange(new_length).expand(new_batch, -1))
+
+
+@pytest.mark.parametrize(
+    ("forward", "other"), [(lambda self, x: x.cumsum(2), (2, 7, 4)), (lambda self, x: x @ x, (2, 7, 7))]
+)
+def test_the_sides_of_a_square_example_are_tied_only_if_the_model_needs_that(forward, other):
+    report = export_model(model := module_of(forward), "m.pt2", torch.randn(3, 5, 5), dynamic={"x": [0, 1, 2]})
+    assert len(set(report.axes["x"].values())) == len(set(other))
+    assert_matches("m.pt2", model, torch.randn(other))
