@@ -42,6 +42,7 @@ from lightning_forge.exporter import (
     check_nothing_is_lost,
     check_packages,
     diagnostics,
+    format_of,
     has_example,
     needs_batches,
     output_paths,
@@ -105,7 +106,8 @@ class ExportRun:
         return not self.strategy.is_sharded and self.strategy.on_rank_zero(lambda: self.sampler.has_seen_target)
 
     def check_trainer(self) -> None:
-        """Raise unless the run has the best checkpoint and the validation loop that the export needs."""
+        """Raise unless the run has the best checkpoint, the validation loop and the torch that the export needs."""
+        check_packages([path for path in self.paths if format_of(path) == "torchscript"], self.settings)
         if self.task.limits is not None:
             require_validation(self.trainer)
         if self.task.best and not self._is_dry_run:

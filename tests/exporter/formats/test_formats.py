@@ -12,11 +12,12 @@ import scipy.special
 import torch
 from torch import nn
 
-from lightning_forge import ExportError, ExportReport, export_model, verify_export
+from lightning_forge import Export, ExportError, ExportReport, export_model, verify_export
 from lightning_forge.exporter.formats import registry
+from tests.callbacks.export_models import Classifier, loader
 from tests.exporter.models import assert_matches, every_format, mlp, module_of, rows, run_file
 from tests.exporter.zoo import ZOO
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, make_trainer, run_python
 
 pytestmark = pytest.mark.heavy
 
@@ -292,3 +293,7 @@ def test_a_torch_without_torchscript_says_what_to_use(monkeypatch):
     monkeypatch.delitem(sys.modules, "lightning_forge.exporter.formats.torchscript", raising=False)
     with pytest.raises(ExportError, match=r"no TorchScript.*\.pt2"):
         export_model(mlp(), "m.pt", rows())
+    trainer = make_trainer(Export("m.pt", preflight=False))
+    with pytest.raises(ExportError, match=r"no TorchScript.*2\.14\.$"):
+        trainer.fit(Classifier(), loader())
+    assert trainer.global_step == 0
