@@ -59,7 +59,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: make test-nightly NIGHTLY_INDEX=https://download.pytorch.org/whl/nightly/cpu
+      # Set this repository variable to PyTorch's index of nightly CPU builds.
+      - run: make test-nightly NIGHTLY_INDEX=${{ vars.TORCH_NIGHTLY_INDEX }}
 
   weekly:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'

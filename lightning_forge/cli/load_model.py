@@ -66,7 +66,8 @@ class SavedRun:
     def load_model(self) -> nn.Module:
         """Build the model, and give it the checkpoint's weights."""
         module, started = self._loaded_model(), self.record.built.get("tensors", {})
-        if self._guessed and "model" not in self.config.values:
+        may_restore_them = overrides(module, "on_load_checkpoint")
+        if self._guessed and "model" not in self.config.values and not may_restore_them:
             tensors = {name: tensor for name, tensor in unsaved_tensors(module).items() if name in started}
             other = {
                 x: each for x, each in tensors.items() if not math.isclose(magnitude(each), started[x], rel_tol=0.01)

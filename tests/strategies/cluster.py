@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -50,6 +51,7 @@ class Cluster:
         if not self.workers:
             self._start()
         self.jobs += 1
+        self._signal(signal.SIGCONT)
         answers = [self.folder / f"job{self.jobs}-rank{rank}" for rank in range(self.size)]
         for worker, answer in zip(self.workers, answers, strict=True):
             pickle.dump((os.getcwd(), answer, pickle.dumps((function, args, kwargs))), worker.stdin)
@@ -59,9 +61,15 @@ class Cluster:
         except BaseException:
             self.stop()
             raise
+        self._signal(signal.SIGSTOP)  # every gloo group that a test has left behind goes on polling
         for rank, (failure, _) in enumerate(outcomes):
             assert failure is None, f"rank {rank}:\n{failure}"
         return [result for _, result in outcomes]
+
+    def _signal(self, number):
+        if self.accelerator == "cpu":
+            for worker in self.workers:
+                worker.send_signal(number)
 
     def _collect(self, answers):
         outcomes, failure, deadline = {}, None, time.monotonic() + int(os.environ.get("PATIENCE", 400))

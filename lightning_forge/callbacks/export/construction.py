@@ -17,7 +17,8 @@ from lightning_forge.common.names import child_name
 
 _LIGHTNINGS = {*vars(pl.LightningModule()), *vars(pl.LightningDataModule()), *HYPERPARAMETERS}
 _MOST_ITEMS = 16  # a longer list is data, and no setting
-_SAMPLED = 256  # along each of a tensor's first two axes
+_SAMPLED = 1 << 16  # elements of a tensor
+_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.int64, torch.bool)
 
 
 def numbers_in(instance: object) -> dict[str, float]:
@@ -39,15 +40,15 @@ def unsaved_tensors(module: nn.Module) -> dict[str, Tensor]:
     for path, layer in module.named_modules():
         attributes = {} if type(layer).__module__.startswith("torch.") else _attributes(layer)
         for name, value in (attributes | {x: layer._buffers.get(x) for x in layer._non_persistent_buffers_set}).items():
-            is_plain = type(value) is Tensor and value.layout == torch.strided and not value.is_quantized
-            if is_plain and not (value.requires_grad or value.is_meta) and value.untyped_storage().nbytes():
+            is_plain = type(value) is Tensor and value.layout == torch.strided and value.dtype in _DTYPES
+            if is_plain and not (value.requires_grad or value.is_meta or value.is_nested):
                 found[child_name(path, name)] = value
-    return found
+    return {name: tensor for name, tensor in found.items() if tensor.untyped_storage().nbytes()}  # FSDP1 frees some
 
 
 def magnitude(tensor: Tensor) -> float:
     """Return one number for a tensor, which a change of its dtype or device leaves about the same."""
-    values = tensor[(slice(_SAMPLED),) * min(tensor.ndim, 2)]
+    values = tensor[(slice(round(_SAMPLED ** (1 / max(tensor.ndim, 1)))),) * tensor.ndim]
     return float(values.cpu().to(torch.complex64).abs().nan_to_num(0, 0, 0).log1p().sum())
 
 

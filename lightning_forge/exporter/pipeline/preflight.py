@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from lightning_forge.errors import ExportError
 from lightning_forge.exporter import _torch, devices, diagnostics
-from lightning_forge.exporter.formats import aoti
 from lightning_forge.exporter.formats.registry import format_of, import_format
 from lightning_forge.exporter.inputs import axes
 from lightning_forge.exporter.inputs.axis_inference import AxisInference
@@ -63,7 +62,9 @@ def check_destination(paths: Sequence[str], settings: ExportSettings, run_device
         if wanted.required and (problem := import_format(name).device_problem(wanted.device)):
             wanted.refuse_if_required(problem)
         if name == "aoti":
-            aoti.check_compilers(wanted.device)
+            from lightning_forge.exporter.formats.aoti import check_compilers  # which imports torch's exporter
+
+            check_compilers(wanted.device)
 
 
 def run_preflight(request: ExportRequest, recovery_folders: Sequence[str] = ()) -> Preflight:
