@@ -177,6 +177,7 @@ class DecoderSubstitute(Substitute):
     def __init__(self, files: Sequence[LoadedFile], *distortions: Any) -> None:
         super().__init__(files[0], *distortions)
         self._files, self.target = files, dataclasses.replace(self.target, method="forward", function=None)
+        self._encoded: dict[str, Any] | None = None  # during `generate`, the input of the encoder's last call
 
     @property
     def outputs(self) -> list[tuple[str, str]]:
@@ -185,16 +186,39 @@ class DecoderSubstitute(Substitute):
     def install(self, module: nn.Module) -> None:
         self._module = owner = module.get_submodule(self.target.owner_name)
         Interceptor(owner, "forward", self._around).install()
-        # Then each step of `generate` shows the whole text.
-        Interceptor(owner, "generate", lambda own, *args, **kwargs: own(*args, **kwargs | _UNCACHED)).install()
+        Interceptor(owner, "generate", self._generate).install()
+        if len(self._files) > 1:
+            Interceptor(owner.get_encoder(), "forward", self._encode).install()  # type: ignore[operator]
+
+    def _generate(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._encoded = {}
+        try:
+            return method(*args, **kwargs | _UNCACHED)  # then each step shows the whole text
+        finally:
+            self._encoded = None
+
+    def _encode(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._encoded is not None:
+            name = self._files[1].interface.names[0]
+            self._encoded = {name: kwargs[name]} if isinstance(kwargs.get(name), Tensor) else {}
+        return method(*args, **kwargs)
+
+    def _with_encoder_input(self, given: dict[str, Any]) -> dict[str, Any]:
+        """`generate` passes the encoder's outputs, a copy for each beam, where the files need its input."""
+        if not self._encoded or "encoder_outputs" not in given:
+            return given
+        rows = len(given["encoder_outputs"][0])
+        inputs = {name: x.repeat_interleave(rows // len(x), 0) for name, x in self._encoded.items()}
+        return {name: value for name, value in given.items() if name != "encoder_outputs"} | inputs
 
     def _answer(self, method: Callable[..., Any], call: Call) -> Any:
         given = dict(zip(self.target.signature().parameters, call.args, strict=False)) | dict(call.kwargs)
         given = {name: value for name, value in given.items() if value is not None}
         if len(self._files) > 1:
             given = dict(huggingface.with_decoder_inputs(self._module, Call((), given)).kwargs)
-        tensors = {name: value.cpu() for name, value in given.items() if isinstance(value, Tensor)}
-        if (problem := stepping.unfit_argument(self._files, given, tensors)) is not None:
+        for_files = self._with_encoder_input(given)
+        tensors = {name: value.cpu() for name, value in for_files.items() if isinstance(value, Tensor)}
+        if (problem := stepping.unfit_argument(self._files, for_files, tensors)) is not None:
             self.unfit.append(problem)
             return self._by_model(method, call)
         own = method(

@@ -61,6 +61,9 @@ class LanguageModel(models.Finetuner):
         start = {name: tensor[:, :3] for name, tensor in batch.items()}
         tokens = self.model.generate(**start, max_new_tokens=3, min_new_tokens=3, do_sample=False)
         self.log("mean_token", tokens.float().mean(), batch_size=1)
+        if self.model.config.is_encoder_decoder:  # whose encoder runs once for all beams
+            tokens = self.model.generate(**start, max_new_tokens=3, min_new_tokens=3, num_beams=2)
+            self.log("mean_of_beams", tokens.float().mean(), batch_size=1)
 
 
 @pytest.mark.parametrize("build", [lambda: models.decoder("llama"), pytest.param(models.t5, marks=pytest.mark.slow)])
@@ -71,7 +74,7 @@ def test_the_loss_and_the_generated_tokens_come_from_the_decoding_files(build):
     nn.init.normal_(other.model.lm_head.weight)
     (of_file,), (of_other,) = (make_trainer().validate(each, data, verbose=False) for each in (module, other))
     found = validate_export(other, "m.onnx", data)
-    assert found == {name: pytest.approx((of_other[name], of_file[name]), 1e-4) for name in ("val_loss", "mean_token")}
+    assert found == {name: pytest.approx((of_other[name], of_file[name]), 1e-4) for name in of_file}
 
 
 @pytest.mark.parametrize("limit", [10.0, pytest.param(0.0, marks=pytest.mark.slow)])
