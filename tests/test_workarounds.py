@@ -76,6 +76,10 @@ def distribution_checks():
     return run_python("-c", program).stdout.split()[-1] == "False"
 
 
+def linalg_error():
+    return not raises("LinAlgError", lambda: compiled(lambda x: torch.linalg.cholesky(x))(-torch.eye(2)))
+
+
 def changing_float():
     def function(x, rate):
         return F.rms_norm(x * rate, (4,), eps=rate + 1e-3)

@@ -166,7 +166,23 @@ def tracing(dynamic_sources: Iterable[str]) -> Iterator[None]:
         # Tracing through a wrapper guards on what it holds. A guard on its identity would keep blocks from sharing.
         assigned(nn_module, "guard_to_detect_forward_monkeypatching", guard_unless_ours),
         torch._dynamo.error_on_graph_break(True),
+        _keeping_linalg_checks(),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def _keeping_linalg_checks() -> Iterator[None]:
+    """Keep the operator that raises `LinAlgError`, which has no output and so passes for dead code.
+
+    Workaround for torch<2.13 (linalg_error)
+    """
+    from torch._higher_order_ops import effects
+
+    operator = "aten::_linalg_check_errors"
+    with contextlib.ExitStack() as stack:
+        if effects._get_effect(operator) is None:
+            stack.callback(effects._register_effectful_op(operator, effects._EffectType.ORDERED).destroy)
         yield
 
 

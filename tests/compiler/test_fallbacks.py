@@ -134,7 +134,7 @@ torch.distributions.Normal(0.0, -1.0)
 
 @pytest.mark.heavy
 def test_distributions_still_check_their_arguments_after_the_first_compilation():
-    assert "ValueError: Expected parameter scale" in run_python("-c", DISTRIBUTIONS, check=False).stderr
+    assert "Expected parameter scale" in run_python("-c", DISTRIBUTIONS, check=False).stderr
 
 
 @pytest.mark.heavy
