@@ -274,9 +274,10 @@ class SavedRun:
         parameters = inspect.signature(cls).parameters
         unknown = [key for key, each in parameters.items() if key not in arguments and str(each)[0] != "*"]
         required = [key for key in unknown if parameters[key].default is inspect.Parameter.empty]
-        advice = f"under `{section}:` in the file that --config names"
         if absent := [f"`{key}`" for key in required if key not in numbers]:
-            raise ForgeError(f"{cls.__name__} needs {listing(absent)}, which the checkpoint lacks. Put that {advice}.")
+            raise ForgeError(
+                f"{cls.__name__} needs {listing(absent)}, which the checkpoint lacks. Put that {_in_config(section)}."
+            )
         if unknown and not expected and not self.config.values:
             print(f"The run's files do not have {cls.__name__}'s {listing(unknown, 5)}, so the defaults are used.")
         different: list[str] = []
@@ -305,7 +306,7 @@ class SavedRun:
             if checkpoints.holds_refused(kept[key]):
                 raise ForgeError(
                     f"The checkpoint's hyperparameter `{key}` is an object that `weights_only=True` refuses. "
-                    f"Give it under `{section}:` in the file that --config names."
+                    f"Give it {_in_config(section)}."
                 )
         return kept | written, bool(written) or INSTANTIATOR in saved
 
@@ -346,8 +347,12 @@ def _differs(section: str, cls: type, unknown: Sequence[str], different: Sequenc
     return ForgeError(
         f"The run's files do not have {cls.__name__}'s {listing(unknown, 5)}, and without them it differs from the "
         f"run's in {listing([f'`{name}`' for name in different], 3)}. Give the run's config.yaml as --config, or put "
-        f"those that the run set under `{section}:` in the file that --config names (`{section}: {{}}` if it set none)."
+        f"those that the run set {_in_config(section)} (`{section}: {{}}` if it set none)."
     )
+
+
+def _in_config(section: str) -> str:
+    return f"under `{section}:` in the file that --config names"
 
 
 def _instance(cls: type, arguments: dict[str, Any], *, needs_parsing: bool) -> Any:

@@ -155,9 +155,8 @@ class BackwardPass:
         found = torch.autograd.grad(
             roots, [*inputs.values()], [*used.values()], create_graph=is_double, allow_unused=True
         )
-        self.has_recomputed = (
-            is_double and not self._is_checkpointed
-        )  # checkpointing must find later calls as it left them
+        # Checkpointing must find later calls as it left them.
+        self.has_recomputed = is_double and not self._is_checkpointed
         return tuple(map(dict(zip(inputs, found, strict=True)).get, edges))
 
 
