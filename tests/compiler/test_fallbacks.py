@@ -134,7 +134,8 @@ torch.distributions.Normal(0.0, -1.0)
 
 @pytest.mark.heavy
 def test_distributions_still_check_their_arguments_after_the_first_compilation():
-    assert "Expected parameter scale" in run_python("-c", DISTRIBUTIONS, check=False).stderr
+    printed = run_python("-c", DISTRIBUTIONS, check=False).stderr
+    assert "ValueError: Expected parameter scale" in " ".join(printed.split())  # an exception hook may break the line
 
 
 @pytest.mark.heavy

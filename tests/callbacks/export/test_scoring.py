@@ -74,7 +74,8 @@ def test_the_loss_and_the_generated_tokens_come_from_the_decoding_files(build):
     nn.init.normal_(other.model.lm_head.weight)
     (of_file,), (of_other,) = (make_trainer().validate(each, data, verbose=False) for each in (module, other))
     found = validate_export(other, "m.onnx", data)
-    assert found == {name: pytest.approx((of_other[name], of_file[name]), 1e-4) for name in of_file}
+    names = ["val_loss", "mean_token", *["mean_of_beams"] * module.model.config.is_encoder_decoder]
+    assert found == {name: pytest.approx((of_other[name], of_file[name]), 1e-4) for name in names}
 
 
 @pytest.mark.parametrize("limit", [10.0, pytest.param(0.0, marks=pytest.mark.slow)])
