@@ -1,5 +1,6 @@
-"""Checks against real Liger kernels, run by `test_liger.py` with TRITON_INTERPRET=1."""
+"""Checks against real Liger kernels, run by `test_liger.py` on a GPU or with TRITON_INTERPRET=1."""
 
+import os
 import sys
 import types
 
@@ -39,8 +40,11 @@ def suit_the_interpreter():
         file.rsqrt = lambda x: tl.rsqrt(x)
     ops.geglu.tanh = lambda x: 1 - 2 / (tl.exp(2 * x) + 1)
     ops.swiglu.float = Scalar
+
+
+def skip_autotuning():
     for kernel in vars(ops.fused_moe).values():
-        if isinstance(kernel, triton.runtime.Autotuner):  # choosing among several needs a GPU
+        if isinstance(kernel, triton.runtime.Autotuner):  # choosing among several needs a GPU, and minutes
             kernel.configs = kernel.configs[:1]
 
 
@@ -119,6 +123,11 @@ def patched_classes():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    suit_the_interpreter()
+    skip_autotuning()
+    if os.environ["TRITON_INTERPRET"] == "1":
+        suit_the_interpreter()
+    else:
+        os.environ["TRITON_F32_DEFAULT"] = "ieee"
+        torch.set_default_device("cuda")
     for check in sys.argv[1:]:
         globals()[check]()

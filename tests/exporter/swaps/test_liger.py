@@ -1,4 +1,4 @@
-"""Liger's patches with stand-ins, and under the `liger` marker its real kernels in Triton's interpreter."""
+"""Liger's patches with stand-ins, and under the `liger` marker its real kernels, on a GPU or in an interpreter."""
 
 import os
 import sys
@@ -55,7 +55,8 @@ def test_the_rotary_function_in_the_models_file_is_replaced_and_put_back(monkeyp
 
 @pytest.mark.liger
 @pytest.mark.parametrize("checks", ["layers experts rotary patched_instance", "patched_classes"])
-def test_real_liger(checks):
+@pytest.mark.parametrize("where", ["interpreter", pytest.param("cuda", marks=pytest.mark.real_gpu)])
+def test_real_liger(checks, where):
     """In a process of its own, because Liger's patches cannot be undone and Triton picks its mode on import."""
-    variables = {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    variables = {"TRITON_INTERPRET": str(int(where == "interpreter")), "PYTHONPATH": os.pathsep.join(sys.path)}
     run_python("-m", "tests.exporter.swaps.real_liger", *checks.split(), **variables)

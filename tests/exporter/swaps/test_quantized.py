@@ -18,6 +18,7 @@ from tests.exporter.models import run_file
 from tests.helpers import make_trainer
 
 pytestmark = pytest.mark.heavy
+on_each_device = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.real_gpu)])
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def bnb():
 
 
 def error_of(got, want):
-    return ((got - want).norm() / want.norm()).item()
+    return ((got - want.cpu()).norm() / want.norm()).item()
 
 
 @pytest.mark.parametrize(
@@ -37,13 +38,15 @@ def error_of(got, want):
         ("Linear8bitLt", {"has_fp16_weights": False, "threshold": 6.0}, 0.03),
     ],
 )
-def test_a_quantized_linear_layer_becomes_the_weights_that_it_stands_for(bnb, name, settings, limit):
-    model, x = nn.Sequential(getattr(bnb, name)(64, 64, **settings), nn.Linear(64, 4)).to("cpu"), torch.randn(9, 64)
-    expected, state = model(x), copy.deepcopy(model.state_dict())
-    report = export_model(model, ["m.onnx", "m.pt2"], torch.randn(3, 64))
+@on_each_device
+def test_a_quantized_linear_layer_becomes_the_weights_that_it_stands_for(bnb, name, settings, limit, where):
+    model, x = nn.Sequential(getattr(bnb, name)(64, 64, **settings), nn.Linear(64, 4)).to(where), torch.randn(9, 64)
+    expected, state = model(x.to(where)), copy.deepcopy(model.state_dict())
+    report = export_model(model, ["m.onnx", "m.pt2"], torch.randn(3, 64).to(where))
     assert [(swap.path, swap.replacement) for swap in report.swaps] == [("0", "torch.nn.modules.linear.Linear")]
     assert max(error_of(run_file(path, x)[0], expected) for path in ("m.onnx", "m.pt2")) < limit
-    torch.testing.assert_close((model(x), model.state_dict()), (expected, state), atol=0, rtol=0, equal_nan=True)
+    after = model(x.to(where)), model.state_dict()
+    torch.testing.assert_close(after, (expected, state), atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("name", "settings"), [("LinearNF4", {}), ("Linear8bitLt", {"has_fp16_weights": False})])
@@ -76,27 +79,29 @@ def test_weights_that_are_unpacked_wrongly_are_noticed(bnb, monkeypatch):
         export_model(nn.Sequential(bnb.LinearNF4(64, 64)).to("cpu"), "m.onnx", torch.randn(3, 64))
 
 
-def qlora(folder):
+def qlora(folder, where):
     peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
     models.decoder("llama", hidden_size=64, intermediate_size=64, initializer_range=0.15).save_pretrained(folder)
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    base = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map=where)
     adapters = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
     return models.Finetuner(peft.get_peft_model(base, adapters))
 
 
-def test_qlora_trains_as_without_export_and_its_adapters_are_merged(bnb, monkeypatch):
+@on_each_device
+def test_qlora_trains_as_without_export_and_its_adapters_are_merged(bnb, monkeypatch, where):
     monkeypatch.setattr(preflight, "LARGE_BYTES", 0)
-    module, alone, export = qlora("base"), qlora("base"), Export("m.onnx", generate=True)
-    make_trainer(export, max_epochs=1).fit(module, models.text_batches())
-    make_trainer(max_epochs=1).fit(alone, models.text_batches())
+    module, alone, export = qlora("base", where), qlora("base", where), Export("m.onnx", generate=True)
+    make_trainer(export, accelerator=where, deterministic=True).fit(module, models.text_batches())
+    make_trainer(accelerator=where, deterministic=True).fit(alone, models.text_batches())
     torch.testing.assert_close(module.state_dict(), alone.state_dict(), atol=0, rtol=0)
     assert not any("lora" in weight.name for weight in onnx.load("m.onnx").graph.initializer)
     assert sum(swap.original.startswith("bitsandbytes.") for swap in export.reports[0].swaps) == 7
     ids, mask = models.prompts(9, [0, 3])
     file = models.session("m.onnx")
     logits = models.run(file, {"input_ids": ids, "attention_mask": mask} | models.empty_cache(file, 2))["logits"]
-    assert error_of(torch.tensor(logits), alone.model(input_ids=ids, attention_mask=mask).logits[:, -1:]) < 1e-4
+    expected = alone.to(where).model(input_ids=ids.to(where), attention_mask=mask.to(where)).logits[:, -1:]
+    assert error_of(torch.tensor(logits), expected) < 1e-4
 
 
 def test_the_best_checkpoint_of_an_8_bit_model(bnb):
