@@ -89,7 +89,7 @@ class Program:
             raise ExportError(
                 f"Tracing fixes the axis `{axis}` of {request.interface.target} at {sizes[axis]}"
                 f"{diagnostics.at(guard.locations)}, as a Python loop over it or a conversion to a Python number "
-                f"does. {SIZE_ADVICE} TorchScript (.pt) can keep a loop, with `script=`."
+                f"does. {SIZE_ADVICE} Up to torch 2.14, TorchScript (.pt) can keep a loop, with `script=`."
             )
         return conditions.read_constraints(self.guards.read(), self.symbols, request.axes, sizes)
 
@@ -248,7 +248,7 @@ def _untraceable(request: TraceRequest, error: Exception) -> ExportError:
         return ValueBranchError(
             f"{where}: Python code depends on a tensor's values there, and a trace would keep one outcome for all "
             "inputs. Use `torch.where` or `torch.cond`, leave the line out of a `forward_for_export`, or export "
-            "TorchScript (.pt) with `script=` naming that submodule."
+            "TorchScript (.pt, up to torch 2.14) with `script=` naming that submodule."
         )
     return ExportError(
         f"{where}: {diagnostics.summary(error)}. Rewrite that line with PyTorch operations, replace its layer with "
