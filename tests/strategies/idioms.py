@@ -496,7 +496,7 @@ class Normalized(Block):
     def __init__(self):
         super().__init__()
         self.up = nn.utils.parametrizations.spectral_norm(self.up)
-        self.norm = nn.BatchNorm1d(WIDTH)
+        self.norm = nn.BatchNorm1d(WIDTH, eps=0.1)  # with so few rows, a small one lets rounding errors explode
 
     def forward(self, x):
         return super().forward(x + self.norm(torch.cat([x, x.flip(1)]))[: len(x)])
