@@ -216,11 +216,13 @@ class Compile(ForgeCallback):
             StrategyAdapter(trainer.strategy).keep_signal_handlers_untraced()
         timer = self._timer if trainer.training else None
         stage = "validate" if trainer.sanity_checking else getattr(trainer.state.stage, "value", "")
-        is_eager = is_disabled(getattr(trainer.lightning_module, _STEPS.get(stage, "forward")))
+        step = _STEPS.get(stage, "forward")
+        is_eager = is_disabled(getattr(trainer.lightning_module, step))
         self._session.closed = is_eager or (timer is not None and timer.wants_eager)
+        self._session.counts_calls = trainer.training or trainer.state.fn != "fit"
         if not self._session.closed and stage not in self._announced:
             self._announced |= {stage}
-            self._print(trainer, f"Compile: compiling for the first {stage} batch, which can take minutes.")
+            self._print(trainer, f"Compile: compiling for the first `{step}`, which can take minutes.")
         if self._session.settings.uses_cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         if timer is not None:

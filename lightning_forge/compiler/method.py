@@ -93,7 +93,7 @@ class CompiledMethod(CompiledWrapper):
             if obstacle is not NO_GRAPH:
                 code.fall_back(obstacle)  # only now, since the fault may have been the model's or the batch's
         elif code.latest is not None:
-            self.compiled_calls += 1
+            self.compiled_calls += self.session.counts_calls
             if code.latest not in self._reported:
                 self._reported.add(code.latest)
                 self.session.note_graph(self._site, code.latest)
@@ -140,7 +140,7 @@ class CompiledMethod(CompiledWrapper):
         return output
 
     def _call_eagerly(self, obstacle: Obstacle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.eager_calls += 1
+        self.eager_calls += self.session.counts_calls
         if obstacle.kind in self._reported:
             return self.original()(*args, **kwargs)
         if obstacle.is_error:

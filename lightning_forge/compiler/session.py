@@ -19,12 +19,14 @@ class CompileSession:
         is_of_a_stage: Whether a callback has compiled the model for one stage. It then saves the cache after a batch,
             and copies of the model are plain.
         closed: Whether the methods run eagerly. One that other code has wrapped cannot be taken off its module.
+        counts_calls: Whether the methods count their calls. A fit's validation may take other paths than its training.
     """
 
     __module__ = "lightning_forge.compiler"  # the path that pickles hold
 
     def __init__(self, settings: CompileSettings, *, is_of_a_stage: bool = False) -> None:
         self.settings, self.is_of_a_stage, self.closed = settings, is_of_a_stage, False
+        self.counts_calls = True
         backend = settings.compiler or settings.backend
         self.recorder = EventRecorder(backend if isinstance(backend, str) else qualified_name(backend))
         self._code: dict[object, CompiledCode] = {}

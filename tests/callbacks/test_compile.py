@@ -22,6 +22,7 @@ from torch._dynamo.backends.common import aot_autograd
 from lightning_forge import Compile, CompileError, CompileReport, ForgeWarning, compile_model, is_compiled
 from lightning_forge.common import _torch
 from lightning_forge.compiler import CompileEvent, CompileSettings, check_toolchain, timing
+from lightning_forge.compiler.tracing.events import summary as summarized
 from tests.callbacks.test_compile_idioms import CallsAChild, Metrics, Outputs
 from tests.compiler.models import Block, Classifier, Counting, attributes, data, fit, fit_like_eager, miscompiling
 from tests.helpers import make_trainer
@@ -226,7 +227,7 @@ def test_measure_times_eager_and_then_compiled_steps(monkeypatch, compiled_step)
     )
     assert report.break_even_step == (None if is_slower else 2 + math.ceil(report.compile_seconds / 2))
     began, advice, summary = printed
-    assert ("first train batch" in began, "fused=True" in advice, "eager's speed" in summary) == (True, True, True)
+    assert ("first `training_step`" in began, "fused=True" in advice, "eager's speed" in summary) == (True, True, True)
 
 
 @pytest.mark.parametrize("steps", [1, 6])
@@ -250,6 +251,28 @@ def test_a_step_of_which_under_half_is_compiled_warns_with_the_cause(width, is_l
     with pytest.warns(ForgeWarning, match="Only 47% of.*print") if is_little else contextlib.nullcontext():
         report, _ = fit_like_eager(model)
     assert report.compiled_share == 8 / (8 + width)
+
+
+def test_what_runs_eagerly_in_validation_alone_does_not_lower_the_share():
+    class PrintsInValidation(nn.Linear):
+        def forward(self, x):
+            if not self.training:
+                print(end="")
+            return super().forward(x)
+
+    class Validating(CallsAChild):
+        validation_step = CallsAChild.training_step
+
+    model = Validating()
+    model.net = nn.Sequential(PrintsInValidation(4, 64), nn.Linear(64, 8))
+    report, _ = fit_like_eager(model, val=data(), num_sanity_val_steps=2)
+    assert report.fallbacks
+    assert report.compiled_share == 1
+
+
+def test_a_graph_break_that_dynamo_does_not_explain_is_given_with_its_details():
+    message = "TypeError when making fake tensor call\n  Explanation: \n\n  Developer debug context: no `mask`\n"
+    assert summarized(message) == "TypeError when making fake tensor call: no `mask`"
 
 
 @pytest.fixture

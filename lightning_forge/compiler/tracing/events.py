@@ -95,9 +95,9 @@ class EventRecorder:
 
 
 def summary(message: str) -> str:
-    """Cut one of Dynamo's messages down to its title and explanation."""
+    """Cut one of Dynamo's messages down to its title and explanation, or the details where it has none."""
     title = message.strip().partition("\n")[0]
-    explanation = re.search(r"Explanation: (.*)", message)
+    explanation = re.search(r"(?:Explanation|Developer debug context): (\S.*)", message)
     return _shorten(f"{title}: {explanation[1]}" if explanation else title)
 
 
